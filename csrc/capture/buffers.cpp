@@ -1,0 +1,141 @@
+#include "capture/buffers.h"
+
+#include <algorithm>
+#include <span>
+#include <stdexcept>
+
+namespace graphtrace {
+namespace {
+
+// Through ndarray's own descriptor, so that a subclass's code does not run.
+int64_t bytes_of(PyTypeObject* ndarray, void* array) {
+  for (const PyGetSetDef* field = ndarray->tp_getset; field->name; ++field) {
+    if (std::string_view(field->name) != "nbytes") continue;
+    PyObject* count = field->get(static_cast<PyObject*>(array), field->closure);
+    if (!count) break;
+    const int64_t bytes = PyLong_AsLongLong(count);
+    Py_DECREF(count);
+    return bytes;
+  }
+  throw std::runtime_error("cannot read the size of a NumPy array");
+}
+
+class Resolver {
+ public:
+  explicit Resolver(PythonObjects& python)
+      : heap_(python.heap),
+        ndarray_(python.types.classes.array),
+        bearer_(heap_.vertices.size(), kNone) {}
+
+  void run(const std::vector<tracer::OldBlock>& cuda_blocks) {
+    load_blocks(cuda_blocks);
+    for (const TensorRow& tensor : heap_.tensors) bearer_[tensor.vertex] = tensor.buffer;
+    bool any_shared = false;
+    for (const Span& storage : heap_.storages) any_shared |= !claim(storage);
+    for (size_t at = 0; at < blocks_.size(); ++at)
+      if (!claimed_[at]) heap_.buffers.push_back(row(kNone, blocks_[at]));
+    if (any_shared) merge_overlaps();
+
+    for (BufferRow& buffer : heap_.buffers) {
+      if (buffer.vertex == kNone) buffer.vertex = add_block(buffer.address, /*references=*/1);
+    }
+    for (TensorRow& tensor : heap_.tensors) tensor.buffer = bearer_of(tensor.buffer);
+  }
+
+ private:
+  void load_blocks(const std::vector<tracer::OldBlock>& cuda_blocks) {
+    blocks_ = heap_.tags.live_blocks();
+    block_at_.reserve(blocks_.size());
+    for (size_t at = 0; at < blocks_.size(); ++at) block_at_[blocks_[at].address] = at;
+    for (const tracer::OldBlock& block : cuda_blocks) {
+      if (!block_at_.find(block.address)) {
+        block_at_[block.address] = blocks_.size();
+        blocks_.push_back({.address = block.address, .size = block.size, .device = block.device});
+      }
+      blocks_[block_at_[block.address]].awaiting_stream = block.awaiting_stream;
+    }
+    claimed_.resize(blocks_.size());
+  }
+
+  BufferRow row(Id vertex, const BlockRow& block) {
+    const int32_t device =
+        block.device == kCpu ? cpu_ : heap_.text("cuda:" + std::to_string(block.device));
+    return {vertex,        device,     block.site,  block.step,           block.size,
+            block.address, block.node, block.clock, block.awaiting_stream};
+  }
+
+  // Returns whether the memory is sure to be no other storage's.
+  bool claim(Span span) {
+    for (Id lender = span.lender; lender != kNone;) {
+      const Vertex& vertex = heap_.vertices[lender];
+      if (vertex.kind != Kind::kArray && vertex.kind != Kind::kTensor) break;
+      bearer_[span.vertex] = lender;
+      if (bearer_[lender] != kNone || vertex.kind == Kind::kTensor) return true;
+      const NumpyArray& array = NumpyArray::of(vertex.object);
+      span = {lender, kNone,       address_of(array.data), bytes_of(ndarray_, vertex.object),
+              cpu_,   array.owns_data()};
+      lender = array.base && !array.owns_data() ? heap_.find(array.base) : kNone;
+    }
+    bearer_[span.vertex] = span.vertex;
+    const size_t* block = span.exclusive ? block_at_.find(span.address) : nullptr;
+    if (block) claimed_[*block] = true;
+    heap_.buffers.push_back(
+        block ? row(span.vertex, blocks_[*block])
+              : BufferRow{span.vertex, span.device, -1, -1, span.size, span.address, 0, 0, false});
+    return span.exclusive;
+  }
+
+  // DLPack, lazy clones and slices of storages alias memory through references that we cannot see.
+  void merge_overlaps() {
+    std::vector<BufferRow> rows = std::exchange(heap_.buffers, {});
+    std::ranges::sort(rows, {}, &BufferRow::address);
+    for (size_t first = 0, end; first < rows.size(); first = end) {
+      uint64_t limit = rows[first].address + rows[first].size;
+      for (end = first + 1; end < rows.size() && rows[end].address < limit; ++end)
+        limit = std::max(limit, rows[end].address + rows[end].size);
+      const std::span group(&rows[first], end - first);
+      BufferRow whole = *std::ranges::max_element(group, {}, &BufferRow::site);
+      if (group.size() > 1) {
+        whole.address = rows[first].address;
+        whole.size = static_cast<int64_t>(limit - whole.address);
+        whole.vertex = add_block(whole.address, 0);
+        for (const BufferRow& alias : group) {
+          if (alias.vertex == kNone) continue;
+          heap_.connect(alias.vertex, whole.vertex, Link::kPart, heap_.text("block"));
+          bearer_[alias.vertex] = whole.vertex;
+        }
+      }
+      heap_.buffers.push_back(whole);
+    }
+  }
+
+  Id add_block(uint64_t address, int references) {
+    const Id id = heap_.add(Kind::kBlock, reinterpret_cast<const void*>(address), references);
+    heap_.vertices[id].type = heap_.text("block");
+    bearer_.push_back(id);
+    return id;
+  }
+
+  Id bearer_of(Id id) const {
+    // Bounded, because set_() can point a tensor at an array made from itself.
+    for (int hops = 0; id != kNone && hops < 1000; id = bearer_[id], ++hops)
+      if (bearer_[id] == id) return id;
+    return kNone;
+  }
+
+  Heap& heap_;
+  PyTypeObject* ndarray_;
+  std::vector<Id> bearer_;  // the next vertex on the way to the one that has the bytes
+  std::vector<BlockRow> blocks_;
+  std::vector<bool> claimed_;
+  HashMap<size_t> block_at_;
+  const int32_t cpu_ = heap_.text("cpu");
+};
+
+}  // namespace
+
+void resolve_buffers(PythonObjects& python, const std::vector<tracer::OldBlock>& cuda_blocks) {
+  Resolver(python).run(cuda_blocks);
+}
+
+}  // namespace graphtrace

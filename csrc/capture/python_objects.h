@@ -1,0 +1,68 @@
+// The Python side of the walk: finds vertices and unnamed edges. Runs no Python code.
+#pragma once
+
+#include <memory>
+
+#include "capture/python_types.h"
+#include "compat/python.h"
+
+namespace graphtrace {
+
+class TorchObjects;
+
+class PythonObjects {
+ public:
+  PythonObjects(Heap& heap, const KnownClasses& classes, bool pin);
+  ~PythonObjects();
+
+  // kNone for null, and for an object that can hold nothing.
+  Id vertex(PyObject* object);
+
+  // Adds the roots and `tracked`, then everything that they own.
+  void walk(const std::vector<PyObject*>& tracked);
+
+  Heap& heap;
+  PythonTypes types;
+
+ private:
+  Id discover(PyObject* object, TypeFacts facts);
+  void add_roots();
+  void add_frame(python::Frame* frame);
+  void mark_namespace(PyObject* dict);
+  void expand(Id id);
+  void expand_object(Id id, PyObject* object);
+  void expand_array(Id id, PyObject* array);
+  void expand_frame(Id id, python::Frame* frame);
+  void claim_temporaries(Id id, python::Frame* frame);
+
+  std::unique_ptr<TorchObjects> torch_;
+  HashMap<Id> running_frames_;
+  std::vector<PyObject*> native_referents_;
+};
+
+// The stable head of NumPy's PyArrayObject and PyArray_Descr.
+struct NumpyArray {
+  struct Descriptor {
+    PyObject ob_base;
+    PyTypeObject* scalar_type;
+    char kind;
+  };
+
+  PyObject ob_base;
+  char* data;
+  int dimensions;
+  Py_ssize_t *shape, *strides;
+  PyObject* base;
+  Descriptor* descriptor;
+  int flags;
+
+  static const NumpyArray& of(const void* object) { return *static_cast<const NumpyArray*>(object); }
+  bool owns_data() const { return flags & 0x4; }
+  int64_t size() const {
+    int64_t product = 1;
+    for (int at = 0; at < dimensions; ++at) product *= shape[at];
+    return product;
+  }
+};
+
+}  // namespace graphtrace

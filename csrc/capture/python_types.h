@@ -1,0 +1,67 @@
+#pragma once
+
+#include <Python.h>
+
+#include <vector>
+
+#include "capture/heap.h"
+
+namespace graphtrace {
+
+// The classes that the walk treats specially, handed over by Python.
+struct KnownClasses {
+  PyTypeObject *tensor, *parameter, *storage, *context, *module, *array, *deque, *lru_cache,
+      *thread_local_;
+  std::vector<PyTypeObject*> script_handles;  // pybind11 classes around one ivalue::Object pointer
+};
+
+enum class Species : uint8_t {
+  kLeaf,  // holds no references that we could follow
+  kPlain,
+  kArray,
+  kTensor,
+  kStorage,
+  kContext,
+  kNodeWrapper,
+  kScriptHandle,
+};
+
+struct TypeFacts {
+  Species species;
+  uint8_t flags;
+  int32_t name;
+};
+
+class PythonTypes {
+ public:
+  PythonTypes(const KnownClasses& classes, Heap& heap) : classes(classes), heap_(heap) {}
+
+  TypeFacts of(PyObject* object) {
+    const TypeFacts* known = facts_.find(address_of(Py_TYPE(object)));
+    return known ? *known : facts_[address_of(Py_TYPE(object))] = examine(object);
+  }
+
+  const KnownClasses& classes;
+
+ private:
+  TypeFacts examine(PyObject* object);
+
+  Heap& heap_;
+  HashMap<TypeFacts> facts_;
+};
+
+// Borrowed references to what the collector tracks, apart from frozen objects.
+std::vector<PyObject*> tracked_objects();
+
+// tp_traverse with a lambda.
+template <class Visit>
+void traverse(PyTypeObject* type, PyObject* object, Visit visit) {
+  if (!type->tp_traverse) return;
+  const visitproc call = [](PyObject* target, void* visitor) {
+    (*static_cast<Visit*>(visitor))(target);
+    return 0;
+  };
+  type->tp_traverse(object, call, &visit);
+}
+
+}  // namespace graphtrace

@@ -1,0 +1,357 @@
+// Every owning reference of tensors, storages and autograd nodes. It reads fields, not accessors:
+// unpacking a saved variable reruns checkpoints, and grad_fn() rebuilds a stale view's node.
+#include "capture/torch_objects.h"
+
+#include <ATen/FunctionalTensorWrapper.h>
+#include <ATen/NestedTensorImpl.h>
+#include <ATen/SparseCsrTensorImpl.h>
+#include <ATen/SparseTensorImpl.h>
+#include <ATen/core/class_type.h>
+#include <ATen/functorch/BatchedTensorImpl.h>
+#include <torch/csrc/Storage.h>
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/functions/tensor.h>
+#include <torch/csrc/autograd/python_anomaly_mode.h>
+#include <torch/csrc/autograd/python_cpp_function.h>
+#include <torch/csrc/autograd/python_function.h>
+#include <torch/csrc/autograd/python_hook.h>
+#include <torch/csrc/autograd/python_saved_variable_hooks.h>
+
+#include "capture/torch_vertices.h"
+#include "trace/torch_hooks.h"
+
+namespace graphtrace {
+namespace {
+
+namespace autograd = torch::autograd;
+using torch_compat::kNodeKeepsWrapper;
+using torch_compat::Node;
+
+struct AnyFunction;  // CppNode<T> has one layout for every T
+
+class Walker final : public TorchObjects {
+ public:
+  Walker(PythonObjects& python, bool pin)
+      : python_(python), heap_(python.heap), vertices_(python, pin) {}
+
+  void add_roots() override {
+    for (const auto& queue : hooks::failed_backward_queues()) {
+      const Id id = heap_.add(Kind::kBackwardQueue, queue.get(), 0);
+      heap_.vertices[id].flags = kRoot;
+      queues_.push_back(queue);
+    }
+  }
+
+  Id wrapped_by(PyObject* wrapper, Species species) override {
+    const Id id = wrapped(wrapper, species);
+    return id != kNone && heap_.vertices[id].object == wrapper ? id : kNone;
+  }
+
+  PyTypeObject* native_type(PyObject* wrapper, Species species) override {
+    if (species == Species::kTensor) return python_.types.classes.tensor;
+    if (species == Species::kContext) return python_.types.classes.context;
+    return species == Species::kNodeWrapper ? Py_TYPE(wrapper) : nullptr;
+  }
+
+  void expand_wrapper(Id id, PyObject* wrapper, Species species) override {
+    source_ = id;
+    if (heap_.vertices[id].address == wrapper)
+      heap_.connect(id, wrapped(wrapper, species), Link::kContent, 0,
+                    species == Species::kNodeWrapper ? Sight::kSeenIfSoleOwner : Sight::kHidden);
+    if (species == Species::kTensor) {
+      const auto& tensor = *reinterpret_cast<THPVariable*>(wrapper);
+      own(tensor.backward_hooks, Link::kAttribute, "_backward_hooks", Sight::kSeen);
+      own(tensor.post_accumulate_grad_hooks, Link::kAttribute, "_post_accumulate_grad_hooks",
+          Sight::kSeen);
+    } else if (species == Species::kContext) {
+      const auto& context = *reinterpret_cast<THPFunction*>(wrapper);
+      own(context.to_save, Link::kAttribute, "to_save", Sight::kSeen);
+      own(context.saved_for_forward, Link::kAttribute, "saved_for_forward", Sight::kSeen);
+      own(context.non_differentiable, Link::kAttribute, "non_differentiable", Sight::kSeen);
+      own(context.dirty_tensors, Link::kAttribute, "dirty_tensors", Sight::kSeen);
+      own(context.compiled_autograd_backward_state, Link::kInner, "backward state", Sight::kSeen);
+      own_saved(context.saved_variables, "tensors");  // changed only under the GIL
+    }
+  }
+
+  void expand(Id id) override {
+    source_ = id;
+    void* address = const_cast<void*>(heap_.vertices[id].address);
+    switch (heap_.vertices[id].kind) {
+      case Kind::kTensor:
+        return expand_tensor(*static_cast<c10::TensorImpl*>(address));
+      case Kind::kStorage:
+        return expand_storage(*static_cast<c10::StorageImpl*>(address));
+      case Kind::kNode:
+        return expand_node(*static_cast<Node*>(address));
+      case Kind::kScriptValue:
+        return expand_script_value(vertices_.script_value(id));
+      case Kind::kBackwardQueue:
+        return expand_queue(*static_cast<autograd::ReadyQueue*>(address));
+      default:
+        return;
+    }
+  }
+
+ private:
+  Id wrapped(PyObject* wrapper, Species species) {
+    switch (species) {
+      case Species::kTensor:
+        return vertices_.of(THPVariable_Unpack(wrapper));
+      case Species::kStorage:
+        return vertices_.of(THPStorage_Unpack(wrapper));
+      case Species::kNodeWrapper:
+        return vertices_.of(reinterpret_cast<autograd::THPCppFunction*>(wrapper)->cdata);
+      case Species::kContext: {
+        const auto* node = torch_compat::node_of_context(*reinterpret_cast<THPFunction*>(wrapper));
+        return node ? vertices_.of(*node) : kNone;
+      }
+      default: {
+        using Handle = c10::intrusive_ptr<c10::ivalue::Object>;
+        auto* instance = reinterpret_cast<pybind11::detail::instance*>(wrapper);
+        const bool made = instance->simple_layout && instance->simple_holder_constructed;
+        return made ? vertices_.of(*static_cast<Handle*>(instance->simple_value_holder[0])) : kNone;
+      }
+    }
+  }
+
+  Id vertex(PyObject* object) { return python_.vertex(object); }
+  template <class Owned>
+  Id vertex(const Owned& owned) {
+    return vertices_.of(owned);
+  }
+
+  template <class Owned>
+  void own(const Owned& owned, Link link, std::string_view label, Sight sight = Sight::kHidden) {
+    if (const Id target = vertex(owned); target != kNone)
+      heap_.connect(source_, target, link, label.empty() ? 0 : heap_.text(label), sight);
+  }
+
+  template <class PythonHook, class Hook>
+  void own_hook(const std::unique_ptr<Hook>& hook, const char* type, const char* label, Sight sight) {
+    if (auto* python_hook = cast_by_name<PythonHook>(hook.get(), type))
+      own(python_hook->dict, Link::kInner, label, sight);
+  }
+
+  void own_pre_hook(const std::unique_ptr<autograd::FunctionPreHook>& hook, Sight sight) {
+    own_hook<autograd::PyFunctionTensorPreHook>(hook, "PyFunctionTensorPreHook", "hooks", sight);
+    own_hook<autograd::PyFunctionPreHook>(hook, "PyFunctionPreHook", "pre-hooks", sight);
+  }
+
+  void own_tangents(const std::shared_ptr<autograd::ForwardGrad>& tangents) {
+    if (tangents)
+      for (const auto& [level, tangent] : tangents->content_) own(tangent, Link::kPart, "tangent");
+  }
+
+  void own_saved(const autograd::SavedVariable& saved, int32_t label) {
+    heap_.connect(source_, vertex(saved.data_), Link::kSaved, label);
+    own(saved.grad_fn_, Link::kPart, "grad_fn");
+    own(saved.grad_accumulator_, Link::kPart, "grad_accumulator");
+    own_tangents(saved.fw_grad_);
+    using Hooks = autograd::PySavedVariableHooks;
+    if (const auto* hooks = cast_by_name<Hooks>(saved.hooks_.get(), "PySavedVariableHooks")) {
+      heap_.connect(source_, vertex(torch_compat::held_object(hooks->data_)), Link::kSaved, label);
+      own(torch_compat::held_object(hooks->pack_hook_), Link::kInner, "pack hook");
+      own(torch_compat::held_object(hooks->unpack_hook_), Link::kInner, "unpack hook");
+    }
+  }
+
+  void own_saved(const std::vector<autograd::SavedVariable>& list, const std::string& name) {
+    for (size_t at = 0; at < list.size(); ++at)
+      own_saved(list[at], heap_.text(name + "[" + std::to_string(at) + "]"));
+  }
+
+  void expand_tensor(c10::TensorImpl& tensor) {
+    const Id storage = vertex(tensor.storage_);
+    heap_.connect(source_, storage, Link::kData);
+    heap_.tensors.push_back({source_, storage, shape_label(tensor), dtype_label(tensor),
+                             torch_compat::used_bytes(tensor)});
+    if (typeid(tensor) != typeid(c10::TensorImpl)) expand_composite(tensor);
+    if (auto* meta = static_cast<autograd::AutogradMeta*>(tensor.autograd_meta_.get()))
+      expand_history(*meta);
+  }
+
+  void expand_composite(c10::TensorImpl& tensor) {
+    if (auto* coo = dynamic_cast<at::SparseTensorImpl*>(&tensor)) {
+      own(coo->indices_, Link::kPart, "indices()");
+      own(coo->values_, Link::kPart, "values()");
+    } else if (auto* csr = dynamic_cast<at::SparseCsrTensorImpl*>(&tensor)) {
+      own(csr->crow_indices_, Link::kPart, "crow_indices()");
+      own(csr->col_indices_, Link::kPart, "col_indices()");
+      own(csr->values_, Link::kPart, "values()");
+    } else if (auto* nested = dynamic_cast<at::native::NestedTensorImpl*>(&tensor)) {
+      own(nested->nested_sizes_, Link::kPart, "sizes");
+      own(nested->nested_strides_, Link::kPart, "strides");
+      own(nested->storage_offsets_, Link::kPart, "offsets");
+    } else if (auto* tracked = cast_by_name<torch_compat::TensorWrapper>(&tensor, "functorch13TensorWrapper")) {
+      own(tracked->value_, Link::kPart, "value");
+    } else if (auto* batched = dynamic_cast<at::functorch::BatchedTensorImpl*>(&tensor)) {
+      own(batched->value_, Link::kPart, "value");
+    } else if (auto* functional = dynamic_cast<at::FunctionalTensorWrapper*>(&tensor)) {
+      own(functional->value_, Link::kPart, "value");
+    }
+  }
+
+  void expand_history(autograd::AutogradMeta& meta) {
+    own(meta.grad_, Link::kAttribute, "grad");
+    if (const Id node = vertex(meta.grad_fn_); node != kNone) {
+      // A tensor's tp_traverse shows its node's Python object, if it is the node's sole owner.
+      const bool shown = kNodeKeepsWrapper ? heap_.vertices[node].object != nullptr
+                                           : is_python_function(*meta.grad_fn_);
+      heap_.connect(source_, node, Link::kGradFn, 0,
+                    shown ? Sight::kSeenIfSoleOwner : Sight::kHidden);
+    }
+    // Not owned, but the only trace of a graph that native code holds.
+    vertices_.of(meta.grad_accumulator_.lock(), /*borrowed=*/1);
+    for (const auto& hook : meta.hooks_) own_pre_hook(hook, Sight::kSeen);
+    own_hook<autograd::PyFunctionTensorPostAccGradHooks>(
+        meta.post_acc_grad_hooks_, "PyFunctionTensorPostAccGradHooks", "hooks", Sight::kSeen);
+    own_tangents(meta.fw_grad_);
+    if (meta.is_view_) {
+      const auto& view = static_cast<autograd::DifferentiableViewMeta&>(meta);
+      for (const auto* info : {&view.backward_info_, &view.forward_info_})
+        if (*info) own((*info)->base_, Link::kPart, "_base");
+    }
+  }
+
+  void expand_storage(c10::StorageImpl& storage) {
+    const c10::DataPtr& data = storage.data_ptr_;
+    if (!data.get() || storage.size_bytes_is_heap_allocated_) return;  // meta, fake or empty
+    Id lender = kNone;
+    if (data.get_deleter() == function_context_deleter_) {
+      // torch's own lambdas, whose one capture is the Python object that they release.
+      const auto& deleter =
+          static_cast<c10::InefficientStdFunctionContext*>(data.get_context())->deleter_;
+      const std::string_view lambda = deleter.target_type().name();
+      if (lambda.starts_with("ZN5torch5utils17tensor_from_numpy") ||
+          lambda.starts_with("ZN5torch5utils17tensor_frombuffer"))
+        lender = vertex(*reinterpret_cast<PyObject* const*>(&deleter));
+      heap_.connect(source_, lender, Link::kPart, heap_.text("array"));
+    }
+    const c10::Device device = data.device();
+    heap_.storages.push_back({source_, lender, address_of(data.get()),
+                              storage.size_bytes_.as_int_unchecked(),
+                              device.is_cpu() ? cpu_label_ : heap_.text(device.str()),
+                              data.get() == data.get_context()});
+  }
+
+  bool is_python_function(const Node& node) {
+    return vertices_.type_of(node).mangled == "N5torch8autograd6PyNodeE";
+  }
+
+  void expand_node(Node& node) {
+    heap_.nodes.push_back({torch_compat::key_of(node), source_});
+    int32_t position = 0;
+    for (const autograd::Edge& edge : node.next_edges_)
+      heap_.connect(source_, vertex(edge.function), Link::kNext, position++);
+
+    const bool python_function = is_python_function(node);
+    // Only a wrapper's tp_traverse shows the hooks, and only while nothing else owns the node.
+    const Sight sight = kNodeKeepsWrapper ? Sight::kSeenIfSourceUnowned
+                        : python_function ? Sight::kHidden
+                                          : Sight::kSeen;
+    for (const auto& hook : node.pre_hooks_) own_pre_hook(hook, sight);
+    for (const auto& hook : node.tensor_pre_hooks_) own_pre_hook(hook, sight);
+    for (const auto& hook : node.post_hooks_)
+      own_hook<autograd::PyFunctionPostHook>(hook, "PyFunctionPostHook", "post-hooks", sight);
+    if (auto* metadata = cast_by_name<autograd::PyAnomalyMetadata>(node.anomaly_metadata_.get(),
+                                                                   "PyAnomalyMetadata"))
+      own(torch_compat::held_object(metadata->dict_), Link::kAttribute, "metadata");
+
+    const NodeType& type = vertices_.type_of(node);
+    if (python_function) {
+      PyObject* context = torch_compat::owned_context(static_cast<autograd::PyNode&>(node));
+      own(context, Link::kContent, "", Sight::kSeen);
+      if (context) heap_.vertices[source_].type = python_.types.of(context).name;
+    } else if (type.mangled == "N5torch8autograd14AccumulateGradE") {
+      own(static_cast<autograd::AccumulateGrad&>(node).variable, Link::kPart, "variable");
+    } else if (std::unique_lock lock(node.mutex_, std::try_to_lock); lock) {
+      // Never wait for the mutex: its owner may be waiting for the GIL.
+      expand_saved(node, type);
+    }
+  }
+
+  void expand_saved(Node& node, const NodeType& type) {
+    for (const auto& [field, label] : type.saved) {
+      const void* saved = reinterpret_cast<const char*>(&node) + field->offset;
+      if (field->is_list)
+        own_saved(*static_cast<const std::vector<autograd::SavedVariable>*>(saved), field->name);
+      else
+        own_saved(*static_cast<const autograd::SavedVariable*>(saved), label);
+    }
+    if (type.mangled == "N5torch8autograd10CopySlicesE") {
+      own(static_cast<autograd::CopySlices&>(node).fn, Link::kPart, "fn");
+    } else if (type.mangled.starts_with("N5torch8autograd7CppNodeI")) {
+      const auto& context = static_cast<autograd::CppNode<AnyFunction>&>(node).ctx_;
+      own_saved(context.saved_variables_, "tensors");
+      for (const auto& [name, value] : context.saved_data) own(value, Link::kSaved, name);
+    }
+  }
+
+  void expand_script_value(const c10::IValue& value) {
+    const auto own_items = [&](c10::ArrayRef<c10::IValue> items) {
+      for (size_t at = 0; at < items.size(); ++at)
+        heap_.connect(source_, vertex(items[at]), Link::kIndex, static_cast<int32_t>(at));
+    };
+    if (value.isList()) own_items(value.toListRef());
+    if (value.isTuple()) own_items(value.toTupleRef().elements());
+    if (value.isGenericDict()) {
+      for (const auto& entry : value.toGenericDict()) {
+        own(entry.key(), Link::kDictKey, "");
+        own(entry.value(), Link::kItem, "");
+      }
+    }
+    if (value.isObject()) {
+      const c10::ivalue::Object& object = value.toObjectRef();
+      for (size_t at = 0; at < object.slots().size(); ++at)
+        own(object.slots()[at], Link::kAttribute, object.type()->getAttributeName(at));
+    }
+  }
+
+  void expand_queue(autograd::ReadyQueue& queue) {
+    std::unique_lock lock(queue.mutex_, std::try_to_lock);
+    if (!lock) return;
+    for (const autograd::NodeTask& task : queue.heap_.c) {
+      if (!task.base_.expired()) continue;  // a later pass, still running
+      own(task.fn_, Link::kItem, "");
+      for (const at::Tensor& gradient : task.inputs_.buffer) own(gradient, Link::kItem, "");
+    }
+  }
+
+  int32_t shape_label(const c10::TensorImpl& tensor) {
+    uint64_t key = 1 + torch_compat::has_plain_sizes(tensor);
+    for (const int64_t size : tensor.sizes_and_strides_.sizes_arrayref()) key = mix(key, size) + 1;
+    if (const int32_t* known = shapes_.find(key | 1ull << 63)) return *known;
+    return shapes_[key | 1ull << 63] = heap_.text(torch_compat::shape_of(tensor));
+  }
+
+  int32_t dtype_label(const c10::TensorImpl& tensor) {
+    int32_t& label = dtypes_[tensor.data_type_.index_ + 1];
+    return label ? label : label = heap_.text(torch_compat::dtype_of(tensor));
+  }
+
+  PythonObjects& python_;
+  Heap& heap_;
+  TorchVertices vertices_;
+  Id source_ = kNone;
+  HashMap<int32_t> shapes_, dtypes_;
+  std::vector<std::shared_ptr<autograd::ReadyQueue>> queues_;
+  const int32_t cpu_label_ = heap_.text("cpu");
+  const c10::DeleterFnPtr function_context_deleter_ =
+      c10::InefficientStdFunctionContext::makeDataPtr(nullptr, {}, c10::kCPU).get_deleter();
+};
+
+}  // namespace
+
+std::unique_ptr<TorchObjects> make_torch_objects(PythonObjects& python, bool pin) {
+  return std::make_unique<Walker>(python, pin);
+}
+
+bool is_node_wrapper(PyObject* object) { return autograd::THPCppFunction_Check(object); }
+
+const void* tensor_data(PyObject* tensor) {
+  return torch_compat::data_of(*THPVariable_Unpack(tensor).unsafeGetTensorImpl());
+}
+
+}  // namespace graphtrace

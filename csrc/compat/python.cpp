@@ -1,0 +1,200 @@
+#define Py_BUILD_CORE 1
+#include "compat/python.h"
+
+#if PY_VERSION_HEX < 0x030B0000 || PY_VERSION_HEX >= 0x030F0000 || defined(Py_GIL_DISABLED)
+#error "graphtrace supports CPython 3.11 to 3.14, with the GIL"
+#endif
+
+#undef HAVE_STD_ATOMIC  // C's <stdatomic.h> is not C++; the fallback has the same layout
+#undef _PyGC_FINALIZED
+#include <internal/pycore_code.h>
+#include <internal/pycore_dict.h>
+#include <internal/pycore_frame.h>
+#include <internal/pycore_interp.h>
+#if PY_MINOR_VERSION >= 14
+#include <internal/pycore_interpframe.h>
+#endif
+
+#include <bit>
+
+#include "support/hash_map.h"
+
+namespace graphtrace::python {
+namespace {
+
+#if PY_MINOR_VERSION >= 14
+PyObject* pointee(_PyStackRef ref) {
+  const bool is_int = (ref.bits & Py_INT_TAG) == Py_INT_TAG;
+  return is_int ? nullptr : reinterpret_cast<PyObject*>(ref.bits & ~uintptr_t{Py_TAG_BITS});
+}
+PyObject* owned(_PyStackRef ref) { return ref.bits & Py_TAG_REFCNT ? nullptr : pointee(ref); }
+#else
+PyObject* pointee(PyObject* object) { return object; }
+PyObject* owned(PyObject* object) { return object; }
+#endif
+
+// The interpreter marks each entry from C with a frame that runs no code.
+Frame* skip_shims(Frame* frame) {
+#if PY_MINOR_VERSION >= 12
+  while (frame && frame->owner > FRAME_OWNED_BY_FRAME_OBJECT) frame = frame->previous;
+#endif
+  return frame;
+}
+
+// The words that precede an object with a managed dict.
+uintptr_t preheader(PyObject* object, int back) {
+  return reinterpret_cast<uintptr_t*>(object)[-back];
+}
+
+PyObject** inline_values(PyObject* object) {
+  PyTypeObject* type = Py_TYPE(object);
+  if (!(type->tp_flags & Py_TPFLAGS_MANAGED_DICT)) return nullptr;
+#if PY_MINOR_VERSION == 11
+  return reinterpret_cast<PyObject**>(preheader(object, 4));
+#elif PY_MINOR_VERSION == 12
+  const uintptr_t tagged = preheader(object, 3);
+  return tagged & 1 ? reinterpret_cast<PyObject**>(tagged + 1) : nullptr;
+#else
+  if (!(type->tp_flags & Py_TPFLAGS_INLINE_VALUES)) return nullptr;
+  auto* values = reinterpret_cast<PyDictValues*>(address_of(object) + type->tp_basicsize);
+  return values->valid ? values->values : nullptr;
+#endif
+}
+
+}  // namespace
+
+Frame* top_frame(PyThreadState* thread) {
+#if PY_MINOR_VERSION >= 13
+  return skip_shims(thread->current_frame);
+#else
+  return skip_shims(thread->cframe->current_frame);
+#endif
+}
+
+Frame* own_top_frame() {
+  PyThreadState* thread = PyGILState_GetThisThreadState();
+  return thread ? top_frame(thread) : nullptr;
+}
+
+Frame* caller(Frame* frame) { return skip_shims(frame->previous); }
+
+const void* instruction(Frame* frame) {
+#if PY_MINOR_VERSION >= 13
+  return frame->instr_ptr;
+#else
+  return frame->prev_instr;
+#endif
+}
+
+int line(Frame* frame) {
+  PyCodeObject* running = code(frame);
+  const auto offset = static_cast<const char*>(instruction(frame)) - running->co_code_adaptive;
+  return std::max(0, PyCode_Addr2Line(running, static_cast<int>(offset)));
+}
+
+PyCodeObject* code(Frame* frame) {
+#if PY_MINOR_VERSION >= 13
+  return reinterpret_cast<PyCodeObject*>(pointee(frame->f_executable));
+#else
+  return frame->f_code;
+#endif
+}
+
+PyObject* function(Frame* frame) {
+#if PY_MINOR_VERSION >= 12
+  return owned(frame->f_funcobj);
+#else
+  return reinterpret_cast<PyObject*>(frame->f_func);
+#endif
+}
+
+PyObject* globals(Frame* frame) { return frame->f_globals; }
+PyObject* locals_dict(Frame* frame) { return frame->f_locals; }
+PyObject* frame_object(Frame* frame) { return reinterpret_cast<PyObject*>(frame->frame_obj); }
+PyObject* owned_local(Frame* frame, int index) { return owned(frame->localsplus[index]); }
+
+bool is_free_variable(PyCodeObject* code, int index) {
+  return _PyLocals_GetKind(code->co_localspluskinds, index) & CO_FAST_FREE;
+}
+
+ValueStack value_stack(Frame* frame) {
+  const int base = code(frame)->co_nlocalsplus;
+#if PY_MINOR_VERSION >= 14
+  const auto top = frame->stackpointer ? frame->stackpointer - frame->localsplus : -1;
+#else
+  const int top = frame->stacktop;
+#endif
+  ValueStack stack{{}, top >= 0};
+  for (int at = base; at < (top >= 0 ? top : base + code(frame)->co_stacksize); ++at)
+    if (PyObject* value = owned(frame->localsplus[at])) stack.slots.push_back(value);
+  return stack;
+}
+
+Frame* frame_inside(PyObject* object) {
+  if (PyFrame_Check(object)) return reinterpret_cast<PyFrameObject*>(object)->f_frame;
+  if (!PyGen_CheckExact(object) && !PyCoro_CheckExact(object) && !PyAsyncGen_CheckExact(object))
+    return nullptr;
+  auto* generator = reinterpret_cast<PyGenObject*>(object);  // the three share one layout
+  if (generator->gi_frame_state >= FRAME_COMPLETED) return nullptr;
+  return reinterpret_cast<Frame*>(&generator->gi_iframe);
+}
+
+void StackWalk::advance(int frames, const void* module_call) {
+  Frame* frame = next;
+  uint64_t sum = hash;
+  int left = frames;
+  for (; frame && left; frame = caller(frame), --left) {
+    sum = std::rotl((sum ^ address_of(instruction(frame))) * 0x9E3779B97F4A7C15ull, 29);
+    if (code(frame) == module_call && !module) module = pointee(frame->localsplus[0]);
+  }
+  next = frame;
+  hash = sum;
+  depth += frames - left;
+}
+
+std::vector<std::pair<PyObject*, PyObject*>> inline_attributes(PyObject* object) {
+  std::vector<std::pair<PyObject*, PyObject*>> found;
+  PyObject** values = inline_values(object);
+  if (!values) return found;
+  PyDictKeysObject* keys = reinterpret_cast<PyHeapTypeObject*>(Py_TYPE(object))->ht_cached_keys;
+  for (Py_ssize_t at = 0; at < keys->dk_nentries; ++at)
+    if (values[at]) found.emplace_back(DK_UNICODE_ENTRIES(keys)[at].me_key, values[at]);
+  return found;
+}
+
+PyObject* existing_dict(PyObject* object) {
+  if (PyType_Check(object)) return reinterpret_cast<PyTypeObject*>(object)->tp_dict;
+  PyTypeObject* type = Py_TYPE(object);
+  if (type->tp_flags & Py_TPFLAGS_MANAGED_DICT) {
+    const uintptr_t word = preheader(object, 3);
+    return word & 1 ? nullptr : reinterpret_cast<PyObject*>(word);
+  }
+  PyObject** dict = _PyObject_GetDictPtr(object);  // would make a dict only if it were managed
+  return dict ? *dict : nullptr;
+}
+
+std::vector<PyObject*> frozen_objects() {
+  std::vector<PyObject*> found;
+  PyGC_Head* head = &PyInterpreterState_Get()->gc.permanent_generation.head;
+  for (PyGC_Head* link = _PyGCHead_NEXT(head); link != head; link = _PyGCHead_NEXT(link))
+    found.push_back(reinterpret_cast<PyObject*>(link + 1));
+  return found;
+}
+
+std::string utf8(PyObject* text) {
+  const Py_ssize_t length = PyUnicode_GET_LENGTH(text);
+  if (PyUnicode_IS_ASCII(text))
+    return {static_cast<const char*>(PyUnicode_DATA(text)), static_cast<size_t>(length)};
+  // By hand, because CPython's encoders need the GIL.
+  std::string bytes;
+  for (Py_ssize_t at = 0; at < length; ++at) {
+    const Py_UCS4 point = PyUnicode_READ_CHAR(text, at);
+    int tail = (point >= 0x80) + (point >= 0x800) + (point >= 0x10000);
+    constexpr unsigned char kLead[] = {0, 0xC0, 0xE0, 0xF0};
+    bytes += static_cast<char>(kLead[tail] | point >> 6 * tail);
+    while (tail--) bytes += static_cast<char>(0x80 | (point >> 6 * tail & 0x3F));
+  }
+  return bytes;
+}
+
+}  // namespace graphtrace::python

@@ -1,0 +1,65 @@
+// CPython's private layouts, 3.11 to 3.14, behind one interface. Nothing here changes a reference
+// count or allocates a Python object, so a thread may read its own frames without the GIL.
+#pragma once
+
+#include <Python.h>
+
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+struct _PyInterpreterFrame;
+
+namespace graphtrace::python {
+
+using Frame = _PyInterpreterFrame;
+
+Frame* top_frame(PyThreadState* thread);
+Frame* own_top_frame();
+Frame* caller(Frame* frame);
+const void* instruction(Frame* frame);
+int line(Frame* frame);
+PyCodeObject* code(Frame* frame);
+PyObject* globals(Frame* frame);
+PyObject* function(Frame* frame);
+PyObject* locals_dict(Frame* frame);
+PyObject* frame_object(Frame* frame);
+
+// Null where the variable is unbound or only borrows its value.
+PyObject* owned_local(Frame* frame, int index);
+bool is_free_variable(PyCodeObject* code, int index);
+
+// The value stack. Where its depth is unknown the pointers may be stale: never follow one.
+struct ValueStack {
+  std::vector<const void*> slots;
+  bool depth_known;
+};
+ValueStack value_stack(Frame* frame);
+
+// The frame inside a frame object, generator or coroutine; otherwise null.
+Frame* frame_inside(PyObject* object);
+
+// A hash of the calling thread's stack, taken from the innermost frame outwards.
+struct StackWalk {
+  Frame* next;
+  uint64_t hash = 1;
+  int depth = 0;
+  PyObject* module = nullptr;  // `self` of the innermost frame that runs `module_call`
+
+  void advance(int frames, const void* module_call);
+};
+
+// Attributes that an instance keeps without a dict, as (name, value).
+std::vector<std::pair<PyObject*, PyObject*>> inline_attributes(PyObject* object);
+
+// The instance dict, if one has been made.
+PyObject* existing_dict(PyObject* object);
+
+// What gc.freeze() hid from gc.get_objects().
+std::vector<PyObject*> frozen_objects();
+
+// Lone surrogates pass through, so decode with "surrogatepass".
+std::string utf8(PyObject* text);
+
+}  // namespace graphtrace::python

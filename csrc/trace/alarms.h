@@ -1,0 +1,52 @@
+// Calls from the tracer back into Python, for the watcher, each at a moment where that is safe.
+#pragma once
+
+#include <Python.h>
+
+#include <algorithm>
+#include <cstdint>
+
+#include "trace/sites.h"
+
+namespace graphtrace::alarms {
+
+inline std::atomic<bool> listening{false};
+
+// `listener` has on_pile_up(), on_frame_exit() and on_out_of_memory(); None stops the calls.
+// `set_eval_frame` is Dynamo's, which must not compile the listener.
+void listen(PyObject* listener, PyObject* set_eval_frame);
+
+// The strongest pile-up since the last call: how often its site has rung, and when it was born.
+struct PileUp {
+  uint32_t alarms = 0;
+  uint64_t born = 0;
+};
+PileUp take_pile_up();
+inline PileUp strongest;
+
+// Whether a site holds three allocations, or twice what it held when it last rang. This stands in
+// for steps in a loop that has none. Needs tracer_lock.
+inline bool has_piled_up(Site& site, int64_t size) {
+  constexpr int64_t kPerBlock = 1024, kSmallest = 16 * 1024;  // a scalar may carry a graph
+  const int64_t weight = site.live_bytes + kPerBlock * site.live_blocks;
+  if (weight < site.alarm_weight) return false;
+  const bool first = !site.alarm_weight;
+  site.alarm_weight = first ? std::max(3 * (size + kPerBlock), kSmallest) : 2 * weight;
+  if (first || site.stack->builds_module || site.phase != Phase::kForward) return false;
+  strongest = {std::max(strongest.alarms, ++site.alarms), std::max(strongest.born, site.born)};
+  return listening.load(std::memory_order_relaxed);
+}
+
+// Has the main thread call on_pile_up() between two bytecodes. Safe under the allocator's lock.
+void ring();
+
+// Calls on_out_of_memory(device, size) now, taking the GIL.
+void out_of_memory(Device device, int64_t size) noexcept;
+
+// Calls on_frame_exit() when the running frame at `address` ends, while it still has its locals.
+void watch_frame_exit(uint64_t address);
+
+// That frame, during the call. It is no longer on its thread's stack.
+inline python::Frame* exiting_frame = nullptr;
+
+}  // namespace graphtrace::alarms

@@ -1,0 +1,71 @@
+#include "trace/tags.h"
+
+#include "trace/blocks.h"
+
+namespace graphtrace {
+namespace {
+
+BlockRow copy(uint64_t address, const Block& block, Tags& tags) {
+  return {address,    block.size,   block.node,           block.clock, tags.row_of(block.site.get()),
+          block.step, block.device};
+}
+
+}  // namespace
+
+int32_t Tags::row_of(const Site* site) {
+  if (!site) return -1;
+  if (auto known = site_rows_.find(site->serial); known != site_rows_.end()) return known->second;
+  const auto [first_frame, is_new] = first_frames_.emplace(site->stack->serial, frames.size());
+  if (is_new)
+    for (const auto& [code, line] : site->stack->frames)
+      frames.push_back({strings.id(code->file), strings.id(code->function), line, code->author});
+  const char* unwound_op = site->native ? site->native->op : "";
+  const SiteRow row{first_frame->second,
+                    static_cast<int32_t>(site->stack->frames.size()),
+                    strings.id(site->dispatched_op.empty() ? unwound_op : site->dispatched_op),
+                    strings.id(site->native ? site->native->landmark : ""),
+                    strings.id(site->module_class),
+                    row_of(site->forward.get()),
+                    site->module,
+                    site->module_type,
+                    site->shrank,
+                    site->backpropagated,
+                    site->live_bytes,
+                    site->device,
+                    site->phase};
+  sites.push_back(row);
+  return site_rows_[site->serial] = static_cast<int32_t>(sites.size() - 1);
+}
+
+std::vector<BlockRow> Tags::live_blocks() {
+  Locked locked(tracer_lock);
+  std::vector<BlockRow> rows;
+  rows.reserve(blocks.size());
+  blocks.for_each([&](uint64_t address, Block& block) { rows.push_back(copy(address, block, *this)); });
+  return rows;
+}
+
+std::optional<BlockRow> Tags::block_at(const void* address) {
+  Locked locked(tracer_lock);
+  const Block* block = address ? blocks.find(address_of(address)) : nullptr;
+  if (!block) return std::nullopt;
+  return copy(address_of(address), *block, *this);
+}
+
+void Tags::tag_nodes(std::vector<NodeRow>& nodes) {
+  Locked locked(tracer_lock);
+  for (NodeRow& node : nodes) {
+    if (const NodeRecord* record = find_record(node.key)) {
+      node.site = row_of(record->site.get());
+      node.step = record->step;
+    }
+  }
+}
+
+void Tags::add_live_sites() {
+  Locked locked(tracer_lock);
+  for (const Site* site = Site::all; site; site = site->next)
+    if (site->live_blocks) row_of(site);
+}
+
+}  // namespace graphtrace

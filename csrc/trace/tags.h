@@ -1,0 +1,65 @@
+// Copies of the tracer's tables, as plain rows.
+#pragma once
+
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "support/authors.h"
+#include "support/strings.h"
+#include "trace/tracer.h"
+
+namespace graphtrace {
+
+struct Site;
+
+// The columns are described in graphtrace/snapshot/schema.py.
+struct FrameRow {
+  int32_t file, function, line;
+  Author author;
+};
+
+struct SiteRow {
+  int32_t first_frame, depth, op, landmark, module_class, forward;
+  uint64_t module, module_type, shrank, backpropagated;
+  int64_t live_bytes;
+  Device device;
+  Phase phase;
+};
+
+struct BlockRow {
+  uint64_t address = 0;
+  int64_t size = 0;
+  uint64_t node = 0, clock = 0;
+  int32_t site = -1, step = -1;
+  Device device = kCpu;
+  bool awaiting_stream = false;
+};
+
+struct NodeRow {
+  uint64_t key;
+  uint32_t vertex;
+  int32_t site = -1, step = -1;
+};
+
+// Gathers the sites that the rows it hands out refer to. Each method takes tracer_lock itself.
+class Tags {
+ public:
+  std::vector<BlockRow> live_blocks();
+  std::optional<BlockRow> block_at(const void* address);
+  void tag_nodes(std::vector<NodeRow>& nodes);
+  void add_live_sites();
+
+  // Needs tracer_lock.
+  int32_t row_of(const Site* site);
+
+  Strings strings;
+  std::vector<SiteRow> sites;
+  std::vector<FrameRow> frames;
+
+ private:
+  // By serial number: a site's address may be reused once the lock is released.
+  std::unordered_map<uint64_t, int32_t> site_rows_, first_frames_;
+};
+
+}  // namespace graphtrace

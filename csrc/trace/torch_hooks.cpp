@@ -1,0 +1,200 @@
+#include "trace/torch_hooks.h"
+
+#include <ATen/record_function.h>
+#include <c10/core/CPUAllocator.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/autograd/saved_variable.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include "compat/python.h"
+#include "compat/tensor.h"
+#include "compat/torch.h"
+#include "trace/alarms.h"
+#include "trace/elf.h"
+#include "trace/event_log.h"
+
+namespace graphtrace::hooks {
+namespace {
+
+using torch::autograd::GraphTask;
+using torch::autograd::ReadyQueue;
+using torch::autograd::SavedVariable;
+using torch_compat::key_of;
+
+// Wraps the allocator that was there, so that torch.profiler still gets its reports.
+struct TracingAllocator final : c10::Allocator {
+  static inline c10::Allocator* inner;
+  static inline c10::DeleterFnPtr inner_deleter;
+
+  static void release(void* address) {
+    if (address) tracer::freed(address);
+    inner_deleter(address);
+  }
+
+  c10::DataPtr allocate(size_t size) override {
+    if (!tracer::is_on()) return inner->allocate(size);
+    c10::DataPtr data = allocate_or_report(size);
+    if (data.get() && data.get() == data.get_context() &&
+        data.compare_exchange_deleter(inner_deleter, release))
+      tracer::allocated(data.get(), static_cast<int64_t>(size), kCpu, current_activity());
+    return data;
+  }
+
+  static c10::DataPtr allocate_or_report(size_t size) try {
+    return inner->allocate(size);
+  } catch (const c10::Error&) {
+    alarms::out_of_memory(kCpu, static_cast<int64_t>(size));
+    throw;
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override { return inner_deleter ? release : nullptr; }
+  bool is_simple_data_ptr(const c10::DataPtr& data) const override {
+    return inner->is_simple_data_ptr(data);
+  }
+  void copy_data(void* to, const void* from, size_t size) const override {
+    inner->copy_data(to, from, size);
+  }
+};
+
+// The outermost op under each Python frame of this thread that has called one.
+struct OpenOps {
+  struct Op {
+    const at::RecordFunction* record;
+    python::Frame* frame;
+  };
+  Op ops[64];
+  size_t count;
+};
+thread_local OpenOps open_ops;
+
+std::unique_ptr<at::ObserverContext> on_op_start(const at::RecordFunction& record) {
+  if (!tracer::is_on()) return nullptr;
+  OpenOps& open = open_ops;
+  const OpenOps::Op op{&record, python::own_top_frame()};
+  const bool nested = open.count && open.ops[open.count - 1].frame == op.frame;
+  // Only operators have a schema; other records span a whole Function or graph.
+  if (!nested && open.count < std::size(open.ops) && !std::holds_alternative<std::string>(record.fn_))
+    open.ops[open.count++] = op;
+  return nullptr;
+}
+
+void on_op_end(const at::RecordFunction& record, at::ObserverContext*) {
+  OpenOps& open = open_ops;
+  if (open.count && open.ops[open.count - 1].record == &record) --open.count;
+}
+
+const char* dispatched_op() {
+  const OpenOps& open = open_ops;
+  if (!open.count || open.ops[open.count - 1].frame != python::own_top_frame()) return nullptr;
+  return open.ops[open.count - 1].record->name();
+}
+
+void on_backward_node_end(const at::RecordFunction&, at::ObserverContext*) {
+  const auto node = torch::autograd::get_current_node();
+  if (!node) return;
+  event_log::note(event_log::Kind::kRan, nullptr, key_of(*node));
+  if (const auto* accumulate = dynamic_cast<torch::autograd::AccumulateGrad*>(node.get())) {
+    if (const auto* meta = torch::autograd::impl::get_autograd_meta(accumulate->variable))
+      event_log::note(event_log::Kind::kGradient, torch_compat::data_of(*meta->grad_.impl_), 0);
+  }
+}
+
+void set_callback(at::CallbackHandle& handle, bool enabled, at::RecordFunctionCallback callback) {
+  if (enabled && !handle) handle = at::addGlobalCallback(callback);
+  if (!enabled && handle) at::removeCallback(std::exchange(handle, 0));
+}
+
+// torch has no native hook for the three events below, so its own calls to them are redirected.
+
+// Every node but AccumulateGrad takes a sequence number as it is made.
+uint64_t (*real_next_sequence_number)();
+uint64_t next_sequence_number() {
+  const uint64_t sequence = real_next_sequence_number();
+  if (tracer::is_on())
+    tracer::node_created(node_key(at::RecordFunction::currentThreadId(), sequence),
+                         current_activity());
+  return sequence;
+}
+
+void (*real_save)(SavedVariable*, const at::Tensor&, bool, bool);
+void save(SavedVariable* self, const at::Tensor& tensor, bool is_output, bool inplace_on_view) {
+  real_save(self, tensor, is_output, inplace_on_view);
+  if (!event_log::is_on() || !self->data_.defined()) return;
+  const c10::TensorImpl& kept = *self->data_.impl_;
+  // A Python Function saves after its forward has run, so only its outputs know their node.
+  const auto* meta = is_output ? torch::autograd::impl::get_autograd_meta(tensor) : nullptr;
+  const uint64_t node = meta && meta->grad_fn_ ? key_of(*meta->grad_fn_)
+                                               : node_key(at::RecordFunction::currentThreadId(),
+                                                          at::sequence_number::peek() - 1);
+  event_log::saved(torch_compat::data_of(kept), torch_compat::used_bytes(kept), node,
+                   torch_compat::shape_of(kept), torch_compat::dtype_of(kept));
+}
+
+auto& failed_queues = *new std::vector<std::weak_ptr<ReadyQueue>>;
+void (*real_on_backward_error)(void*, const std::shared_ptr<GraphTask>&, const void*, void*);
+void on_backward_error(void* engine, const std::shared_ptr<GraphTask>& task, const void* node,
+                       void* error) {
+  {
+    Locked locked(tracer_lock);
+    std::erase_if(failed_queues, [&](const auto& queue) {
+      return queue.expired() || !(queue.owner_before(task->cpu_ready_queue_) ||
+                                  task->cpu_ready_queue_.owner_before(queue));
+    });
+    failed_queues.push_back(task->cpu_ready_queue_);
+  }
+  real_on_backward_error(engine, task, node, error);
+}
+
+template <class Function>
+bool redirect(std::string_view symbol, Function* replacement, Function*& original) {
+  return elf::redirect_calls(symbol, reinterpret_cast<void*>(replacement),
+                             reinterpret_cast<void**>(&original));
+}
+
+}  // namespace
+
+bool install() {
+  if (!TracingAllocator::inner) {
+    tracer::install();
+    TracingAllocator::inner = c10::GetCPUAllocator();
+    TracingAllocator::inner_deleter = TracingAllocator::inner->raw_deleter();
+    c10::SetCPUAllocator(new TracingAllocator);
+    redirect("_ZN5torch8autograd6Engine19thread_on_exceptionERK", on_backward_error,
+             real_on_backward_error);
+  }
+  return redirect("_ZN2at15sequence_number17get_and_incrementEv", next_sequence_number,
+                  real_next_sequence_number);
+}
+
+void follow_ops(bool enabled) {
+  static at::CallbackHandle handle = 0;
+  tracer::deep = enabled;
+  set_callback(handle, enabled,
+               at::RecordFunctionCallback(on_op_start, on_op_end).scopes({at::RecordScope::FUNCTION}));
+}
+
+void follow_backward(bool enabled) {
+  static at::CallbackHandle handle = 0;
+  if (enabled) redirect("_ZN5torch8autograd13SavedVariableC1ERKN2at6TensorEbb", save, real_save);
+  set_callback(handle, enabled,
+               at::RecordFunctionCallback(nullptr, on_backward_node_end)
+                   .scopes({at::RecordScope::BACKWARD_FUNCTION}));
+}
+
+tracer::Activity current_activity() {
+  const auto node = torch::autograd::get_current_node();
+  return {static_cast<bool>(node), node ? key_of(*node) : 0, c10::GradMode::is_enabled(),
+          tracer::deep.load(std::memory_order_relaxed) ? dispatched_op() : nullptr};
+}
+
+std::vector<std::shared_ptr<ReadyQueue>> failed_backward_queues() {
+  std::vector<std::shared_ptr<ReadyQueue>> queues;
+  Locked locked(tracer_lock);
+  queues.reserve(failed_queues.size());
+  for (const auto& queue : failed_queues)
+    if (auto alive = queue.lock()) queues.push_back(std::move(alive));
+  return queues;
+}
+
+}  // namespace graphtrace::hooks

@@ -1,0 +1,31 @@
+// Connects the tracer to torch. No hook can be taken out safely, so each checks tracer::on.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "trace/tracer.h"
+
+namespace torch::autograd {
+struct ReadyQueue;
+}
+
+namespace graphtrace::hooks {
+
+// Safe to repeat. Returns whether this torch lets us see nodes being made.
+bool install();
+
+// RecordFunction callbacks: around ops for deep tracing, around backward nodes for the event log.
+void follow_ops(bool enabled);
+void follow_backward(bool enabled);
+
+tracer::Activity current_activity();
+
+// The queues in which a backward pass that raised may have left work.
+std::vector<std::shared_ptr<torch::autograd::ReadyQueue>> failed_backward_queues();
+
+// Call these only once CUDA is initialised. They throw where the allocator has no hooks.
+void attach_to_cuda();
+std::vector<tracer::OldBlock> cuda_blocks();
+
+}  // namespace graphtrace::hooks

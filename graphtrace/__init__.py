@@ -1,0 +1,68 @@
+"""graphtrace names the variable that keeps PyTorch memory alive."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from graphtrace.errors import BuildError, FileFormatError, GraphtraceError, UnknownPathError
+
+if TYPE_CHECKING:
+    from graphtrace.analysis.finding import Finding
+    from graphtrace.inspection import Snapshot, load, snapshot
+    from graphtrace.leaks import find_leaks
+    from graphtrace.live.tracing import start, step, stop, tag, trace
+    from graphtrace.profiling import profile
+    from graphtrace.reports.profile import Profile
+    from graphtrace.reports.report import Report
+    from graphtrace.snapshots.sites import Tag
+    from graphtrace.watcher.watcher import Watcher, watch
+
+__version__ = "0.1.0"
+__all__ = [
+    "BuildError",
+    "FileFormatError",
+    "Finding",
+    "GraphtraceError",
+    "Profile",
+    "Report",
+    "Snapshot",
+    "Tag",
+    "UnknownPathError",
+    "Watcher",
+    "find_leaks",
+    "load",
+    "profile",
+    "snapshot",
+    "start",
+    "step",
+    "stop",
+    "tag",
+    "trace",
+    "watch",
+]
+
+# Imported on first use, so that `import graphtrace` loads neither torch nor NumPy.
+_MODULES = {
+    "analysis.finding": ("Finding",),
+    "inspection": ("Snapshot", "load", "snapshot"),
+    "integrations.ipython": ("load_ipython_extension",),
+    "leaks": ("find_leaks",),
+    "live.tracing": ("start", "step", "stop", "tag", "trace"),
+    "profiling": ("profile",),
+    "reports.profile": ("Profile",),
+    "reports.report": ("Report",),
+    "snapshots.sites": ("Tag",),
+    "watcher.watcher": ("Watcher", "watch"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            imported = importlib.import_module(f"graphtrace.{module}")
+            globals().update({each: getattr(imported, each) for each in names})
+            return globals()[name]
+    raise AttributeError(f"module 'graphtrace' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

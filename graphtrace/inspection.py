@@ -1,0 +1,98 @@
+"""The Snapshot that users hold: one heap, and every question that can be asked of it."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from graphtrace import units
+from graphtrace.analysis.autograd import Allocation, Graph, Saved, Tables
+from graphtrace.analysis.diagnosis import Diagnosis
+from graphtrace.analysis.finding import Finding
+from graphtrace.analysis.holdings import freed_by
+from graphtrace.errors import GraphtraceError
+from graphtrace.reports.report import Report
+from graphtrace.reports.table import Table
+from graphtrace.snapshots import file
+from graphtrace.snapshots.heap import Heap
+
+
+class Snapshot:
+    """Who owned which tensors and autograd nodes at one moment. It refers to none of them."""
+
+    def __init__(self, heap: Heap) -> None:
+        self.diagnosis = Diagnosis(heap)
+        self.tables = Tables(self.diagnosis)
+
+    @cached_property
+    def holders(self) -> Table[Finding]:
+        """What holds the memory, largest first."""
+        return Table(self.diagnosis.holders)
+
+    @cached_property
+    def graphs(self) -> Table[Graph]:
+        return Table(self.tables.graphs())
+
+    @cached_property
+    def saved(self) -> Table[Saved]:
+        """Each activation saved for backward, with the references that pin it."""
+        return Table(self.tables.saved())
+
+    @cached_property
+    def allocations(self) -> Table[Allocation]:
+        return Table(self.tables.allocations())
+
+    def why(self, subject: object) -> Finding:
+        """What keeps this object alive. One that the snapshot lacks is looked up in a new capture."""
+        diagnosis = self.diagnosis
+        if not diagnosis.heap.sources.readable:
+            raise GraphtraceError("why() takes live objects, which a loaded snapshot cannot know")
+        from graphtrace.live import capture
+
+        vertex = capture.vertex_of(diagnosis.heap, subject)
+        if vertex is None:
+            diagnosis = Diagnosis(capture.capture(subject))
+            vertex = capture.vertex_of(diagnosis.heap, subject)
+        if vertex is None:
+            raise TypeError(f"why() cannot follow references to objects of type {type(subject).__name__}")
+        return diagnosis.why(vertex)
+
+    def freed_by(self, *paths: str) -> int:
+        """The bytes freed if exactly these references go and the collector then runs."""
+        return int(np.sum(self.diagnosis.heap.size[freed_by(self.diagnosis.paths, list(paths))]))
+
+    def diff(self, earlier: "Snapshot") -> Report:
+        """A report whose leaks are the holders that have grown since `earlier`."""
+        if not isinstance(earlier, Snapshot):
+            raise TypeError(f"diff() takes an earlier Snapshot, not {type(earlier).__name__}")
+        before, now = earlier.diagnosis.ledger, self.diagnosis.ledger
+        steps = (now.step or 0) - (before.step or 0)
+        span = units.counted(steps, "step") if steps > 0 else f"{abs(now.time - before.time):.1f} seconds"
+        grown = [finding for finding, _, is_leak in self.diagnosis.grown([before]) if is_leak]
+        return Report.of(self.diagnosis, grown, span)
+
+    def report(self) -> Report:
+        return Report.of(self.diagnosis, [], None)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        self.report().to_dict()  # reads the source lines that the file must carry
+        file.write(self.diagnosis.heap, Path(path))
+
+    def __repr__(self) -> str:
+        return str(self.report())
+
+    def _repr_html_(self) -> str:
+        return self.report()._repr_html_()
+
+
+def snapshot() -> Snapshot:
+    """Captures the running process. Without tracing, only the origins are missing."""
+    from graphtrace.live.capture import capture
+
+    return Snapshot(capture())
+
+
+def load(path: str | os.PathLike[str]) -> Snapshot:
+    """Opens a saved snapshot. Needs neither torch nor a compiler."""
+    return Snapshot(file.read(Path(path)))

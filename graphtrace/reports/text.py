@@ -1,0 +1,104 @@
+"""The report for a terminal or a log."""
+
+from typing import TYPE_CHECKING, Any
+
+from graphtrace import units
+from graphtrace.analysis.finding import Finding
+from graphtrace.reports import wording
+from graphtrace.reports.style import Page, location, printable
+
+if TYPE_CHECKING:
+    from graphtrace.reports.report import Report
+
+MOST_LEAKS, MOST_HOLDERS, MOST_LINES = 10, 6, 6
+
+
+def render(report: "Report", colour: bool = False) -> str:
+    page = Page(colour)
+    if report.out_of_memory:
+        title, verdict = wording.out_of_memory(report.out_of_memory)
+        page.line((title, "bad"))
+        page.paragraph(verdict)
+        if report.out_of_memory["verdict"] == "step":
+            _lines(page, "Largest lines at that moment", report.out_of_memory["lines"])
+        page.gap()
+    ranks = [process["rank"] for process in report.processes]
+    for number, leak in enumerate(report.leaks[:MOST_LEAKS], 1):
+        where = f", {wording.on_ranks(leak.ranks, ranks)}" if leak.ranks and len(ranks) > 1 else ""
+        _finding(page, leak, f"Leak {number} of {len(report.leaks)}{where}: ")
+    page.paragraph(wording.verdict(report), indent=0, style="title")
+    _holders(page, report)
+    if not report.holders:
+        _lines(page, "Live bytes by line", report.by_line)
+    elif not report.leaks and (report.measured is None or report.out_of_memory):
+        page.gap()
+        _finding(page, max(report.holders, key=_held), "Largest holder: ")
+    page.gap()
+    for note in report.notes:
+        page.paragraph(f"Note: {note}.", indent=0, style="faint")
+    return str(page)
+
+
+def render_finding(finding: Finding, prefix: str = "", colour: bool = False) -> str:
+    page = Page(colour)
+    _finding(page, finding, prefix)
+    return str(page)
+
+
+def _finding(page: Page, finding: Finding, prefix: str) -> None:
+    told = finding.explanation
+    page.line((prefix, "bad" if prefix.startswith("Leak") else "title"), (wording.headline(finding), "title"))
+    page.gap()
+    leads = ["  " + ("   " * min(at - 1, 12) + "└─ " if at else "") for at in range(len(told.hops))]
+    names = [printable(name) for name, _ in told.hops]
+    column = min(56, max(len(a + b) for a, b, hop in zip(leads, names, told.hops, strict=True) if hop[1] or a == leads[0]))
+    for at, (lead, name, (_, what)) in enumerate(zip(leads, names, told.hops, strict=True)):
+        marked = at == told.change_at and at > 0
+        padding = " " * max(2, column + 2 - len(lead + name))
+        page.line((lead, "faint"), (name, "name" if marked else ""), padding, (what, "faint"))
+        if marked:
+            page.line(" " * len(lead), ("~" * len(name), "name"))
+    page.gap()
+    page.table(wording.places(finding), right=())
+    page.gap()
+    page.paragraph(told.cause)
+    if told.fix:
+        page.paragraph(f"Fix: {told.fix}", style="good")
+    if told.fixed_line:
+        page.line("      ", (told.fixed_line, "good"))
+    page.paragraph(told.gradients)
+    page.paragraph(wording.frees(finding))
+    page.gap()
+
+
+def _held(finding: Finding) -> int:
+    return finding.bytes + finding.shared_bytes
+
+
+def _holders(page: Page, report: "Report") -> None:
+    rows = []
+    for holder in sorted(report.holders, key=_held, reverse=True)[:MOST_HOLDERS]:
+        remarks = []
+        if len(holder.paths) > 1:
+            remarks.append(f"with {wording.listed(holder.paths[1:], quote='')}")
+        if holder.shared_bytes > holder.bytes and holder.shared_with:
+            remarks.append(f"shared with {wording.listed(holder.shared_with, quote='')}")
+        if holder.bound:
+            remarks.append(f"at most {holder.bound:,} items")
+        rows.append([units.size(_held(holder)), holder.kind, holder.paths[0], "; ".join(remarks)])
+    if rows:
+        page.gap()
+        page.line(("Largest holders", "title"))
+        page.table(rows)
+
+
+def _lines(page: Page, title: str, lines: list[dict[str, Any]]) -> None:
+    if lines:
+        page.gap()
+        page.line((title, "title"))
+        page.table(
+            [
+                [units.size(row["bytes"]), row["device"], location(row["file"], row["line"]), row["code"]]
+                for row in lines[:MOST_LINES]
+            ]
+        )

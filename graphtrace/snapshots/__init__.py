@@ -1,0 +1,1 @@
+"""Snapshots as plain columns, the same in memory and on disk. Needs no torch."""

@@ -1,0 +1,120 @@
+"""One capture: the ownership graph, its tags, and the circumstances."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from graphtrace.snapshots.schema import (
+    Array,
+    Buffers,
+    Edges,
+    Frames,
+    Kind,
+    Nodes,
+    SiteRows,
+    Tensors,
+    Vertices,
+)
+from graphtrace.snapshots.sites import Sites
+from graphtrace.snapshots.sources import Sources
+
+TABLES = {
+    "vertices": Vertices,
+    "edges": Edges,
+    "tensors": Tensors,
+    "nodes": Nodes,
+    "buffers": Buffers,
+    "frames": Frames,
+    "site_rows": SiteRows,
+}
+
+# What a node costs in host memory, roughly. It lets graphs of nodes alone be ranked beside bytes.
+NODE_WEIGHT = 512
+
+
+@dataclass
+class Moment:
+    time: float = 0.0
+    step: int | None = None  # None where no step has been seen
+    clock: int = 0
+    gc_enabled: bool = True
+    settled: bool = True  # other threads had come to rest
+    profiler_records_shapes: bool = False
+    notes: list[str] = field(default_factory=list)
+    files: dict[str, str] = field(default_factory=dict)  # the user's modules, by their name in paths
+    timeline: list[list[float]] = field(default_factory=list)  # time, step, live, floor, peak
+
+
+@dataclass
+class Heap:
+    strings: list[str]
+    vertices: Vertices
+    edges: Edges
+    tensors: Tensors
+    nodes: Nodes
+    buffers: Buffers
+    frames: Frames
+    site_rows: SiteRows
+    moment: Moment
+    sources: Sources
+
+    def __len__(self) -> int:
+        return len(self.vertices.kind)
+
+    @cached_property
+    def sites(self) -> Sites:
+        return Sites(self.strings, self.frames, self.site_rows)
+
+    @cached_property
+    def size(self) -> Array:
+        """Bytes, by vertex."""
+        size = np.zeros(len(self), np.int64)
+        size[self.buffers.vertex] = self.buffers.size
+        return size
+
+    @cached_property
+    def is_node(self) -> Array:
+        return np.asarray(self.vertices.kind == Kind.NODE)
+
+    @cached_property
+    def weight(self) -> Array:
+        return np.asarray(self.size + NODE_WEIGHT * self.is_node)
+
+    @cached_property
+    def row(self) -> Array:
+        """A vertex's row in `tensors`, `nodes` or `buffers`. It is in one of them at most."""
+        row = np.full(len(self), -1, np.int32)
+        for table in (self.tensors, self.nodes, self.buffers):
+            row[table.vertex] = np.arange(len(table.vertex))
+        return row
+
+    @cached_property
+    def is_accumulator(self) -> Array:
+        return np.asarray(self.is_node & (self.vertices.type == self.string_id("AccumulateGrad")))
+
+    def has(self, flag: int) -> Array:
+        return np.asarray(self.vertices.flags & int(flag) != 0)
+
+    def string_id(self, text: str) -> int:
+        return self.strings.index(text) if text in self.strings else -1
+
+    def type_of(self, vertex: int) -> str:
+        return self.strings[int(self.vertices.type[vertex])]
+
+    def name_of(self, vertex: int) -> str:
+        return self.strings[int(self.vertices.name[vertex])]
+
+    def shape_of(self, tensor_row: int) -> tuple[int, ...] | None:
+        text = self.strings[self.tensors.shape[tensor_row]]
+        return None if text == "?" else tuple(int(size) for size in text.split(",") if size)
+
+    def buffer_rows(self, vertices: Array) -> Array:
+        return np.asarray(self.row[vertices[self.size[vertices] > 0]])
+
+    def node_rows(self, vertices: Array) -> Array:
+        return np.asarray(self.row[vertices[self.is_node[vertices]]])
+
+    def bytes_by_device(self, buffer_rows: Array) -> dict[str, int]:
+        devices, sizes = self.buffers.device[buffer_rows], self.buffers.size[buffer_rows]
+        return {self.strings[d]: int(sizes[devices == d].sum()) for d in np.unique(devices)}

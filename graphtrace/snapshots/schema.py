@@ -1,0 +1,160 @@
+"""The tables of a snapshot. The enums mirror csrc/capture/heap.h, and are part of the file format.
+
+Text columns hold indexes into the string table. -1 stands for "none" in a column that refers to rows.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+import numpy.typing as npt
+
+Array = npt.NDArray[Any]
+
+PHASES = ("forward", "backward", "optimizer")
+SEQUENCE_BITS = 44  # a node key is thread << SEQUENCE_BITS | sequence number; 0 for no node
+
+
+class Author(IntEnum):
+    USER = 0
+    LIBRARY = 1
+    RUNTIME = 2  # torch and the standard library
+    OURSELVES = 3
+
+
+class Kind(IntEnum):
+    OBJECT = 0
+    NAMESPACE = 1  # a module's globals
+    FRAME = 2  # a running one
+    CELL = 3
+    TENSOR = 4
+    NODE = 5
+    STORAGE = 6
+    ARRAY = 7
+    BLOCK = 8  # memory that no one storage owns
+    SCRIPT_VALUE = 9
+    BACKWARD_QUEUE = 10
+
+
+class Flag(IntEnum):
+    ROOT = 1
+    FROZEN = 2
+    MODULE = 4
+    PARAMETER = 8
+    MAPPING = 16
+
+
+class Link(IntEnum):
+    """How an edge reads in a path."""
+
+    ATTRIBUTE = 0  # .label, which is also how globals and locals read
+    INDEX = 1  # [label], a number
+    KEY = 2  # ['label']
+    ITEM = 3  # [*]
+    DICT_KEY = 4  # .keys()
+    INNER = 5  # .<label>, which Python code cannot name
+    CLOSURE = 6  # to a cell
+    CONTENT = 7  # reads as nothing: to an instance's dict, or to a cell's value
+    GRAD_FN = 8
+    NEXT = 9  # .next_functions[label][0]
+    SAVED = 10  # ._saved_label
+    DATA = 11  # from a tensor to its storage
+    PART = 12  # .label, inside torch or NumPy
+    ENTRY = 13  # from outside the heap; only the analysis makes these
+
+
+class Sight(IntEnum):
+    """Whether Python's collector sees an edge."""
+
+    SEEN = 0
+    HIDDEN = 1
+    SEEN_IF_SOLE_OWNER = 2  # if no other native edge reaches the target
+    SEEN_IF_SOURCE_UNOWNED = 3  # if no native edge reaches the source
+
+
+class Event(IntEnum):
+    """The events that profile() logs (csrc/trace/event_log.h)."""
+
+    ALLOCATED = 0
+    FREED = 1
+    SAVED = 2
+    RAN = 3
+    GRADIENT = 4
+
+
+@dataclass
+class Vertices:
+    kind: Array
+    flags: Array
+    type: Array
+    name: Array  # of a namespace, frame, cell, function or class
+    author: Array
+    address: Array
+    unseen: Array  # references that no edge explains
+    bound: Array  # the most items that a container can hold, or 0
+
+
+@dataclass
+class Edges:
+    """Owning references, in the order of their sources."""
+
+    source: Array
+    target: Array
+    link: Array
+    label: Array
+    sight: Array
+
+
+@dataclass
+class Tensors:
+    vertex: Array
+    buffer: Array  # the vertex that has its bytes
+    shape: Array
+    dtype: Array
+    used: Array
+
+
+@dataclass
+class Nodes:
+    vertex: Array
+    key: Array
+    site: Array
+    step: Array
+
+
+@dataclass
+class Buffers:
+    """Real memory. Each buffer belongs to one vertex."""
+
+    vertex: Array
+    size: Array
+    device: Array
+    address: Array
+    site: Array
+    step: Array
+    node: Array
+    clock: Array  # how many allocations had been traced before it
+    awaiting_stream: Array
+
+
+@dataclass
+class Frames:
+    file: Array
+    function: Array
+    line: Array
+    author: Array
+
+
+@dataclass
+class SiteRows:
+    first_frame: Array  # innermost first
+    depth: Array
+    op: Array
+    landmark: Array  # the torch mechanism that made the allocation
+    module: Array
+    phase: Array
+    forward: Array  # in backward, the site that made the running node
+    device: Array
+    live_bytes: Array
+    shrank: Array  # the clock when its live bytes last fell from one step to the next
+    backpropagated: Array  # the clock when backward last ran one of its nodes

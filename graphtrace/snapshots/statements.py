@@ -1,0 +1,218 @@
+"""Finds the statements of a source file that store something under a name."""
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+ADDING_METHODS = {"append", "appendleft", "extend", "insert", "add", "put", "put_nowait", "update"}
+ADDING_METHODS |= {"setdefault", "push"}
+EMPTY_CALLS = {"zeros", "zeros_like", "ones", "empty", "full", "tensor", "deque", "defaultdict"}
+EMPTY_CALLS |= {"list", "dict", "set"}
+GRAPHLESS_CALLS = {"detach", "detach_", "item", "tolist", "numpy", "randn", "rand"}
+
+# torch's methods that store into a container of their own.
+CONTAINER_OF = {
+    "register_hook": "_backward_hooks",
+    "register_full_backward_hook": "_backward_hooks",
+    "register_forward_hook": "_forward_hooks",
+    "register_forward_pre_hook": "_forward_pre_hooks",
+    "register_post_accumulate_grad_hook": "_post_accumulate_grad_hooks",
+    "add_param_group": "param_groups",
+}
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+
+
+@dataclass
+class Store:
+    name: str
+    subscripts: list[str]  # after the name: a constant's repr, or "*"
+    scope: str  # of a variable: "" if global, else its function, as in "main()"; "." if an attribute
+    classes: list[str]  # for self.name: the method's class, and its subclasses in this file
+    how: str  # "add", "assign", "update" (in place), "call", or "register"
+    line: int
+    last_line: int
+    function: str  # a __qualname__
+    target: str
+    statement: str
+    value: str
+    reads_itself: bool
+    is_empty: bool  # stores a constant, or a fresh container
+    is_graphless: bool
+    is_parameter: bool  # the name is the function's parameter, and may be anyone's container
+
+
+def find_stores(tree: ast.Module, name: str) -> list[Store]:
+    return list(_walk(tree, tree, name, []))
+
+
+def _walk(
+    module: ast.Module, node: ast.AST, name: str, scopes: list[Function | ast.ClassDef]
+) -> Iterator[Store]:
+    for child in ast.iter_child_nodes(node):
+        for target, how, value in _writes(child):
+            base, subscripts = _split(target)
+            if _last_name(base) == name:
+                assert isinstance(child, ast.stmt | ast.expr)
+                yield _store(module, scopes, child, base, subscripts, how, value)
+        inner = [*scopes, child] if isinstance(child, Function | ast.ClassDef) else scopes
+        yield from _walk(module, child, name, inner)
+
+
+def _writes(node: ast.AST) -> Iterator[tuple[ast.expr, str, ast.expr | None]]:
+    if isinstance(node, ast.Assign):
+        for target in node.targets:
+            yield from _assignments(target, node.value)
+    elif isinstance(node, ast.AnnAssign | ast.NamedExpr) and node.value:
+        yield node.target, "assign", node.value
+    elif isinstance(node, ast.AugAssign):
+        yield node.target, "update", node.value
+    elif isinstance(node, ast.Call):
+        yield from _call_writes(node)
+
+
+def _assignments(target: ast.expr, value: ast.expr) -> Iterator[tuple[ast.expr, str, ast.expr]]:
+    if not isinstance(target, ast.Tuple | ast.List):
+        yield target, "assign", value
+        return
+    paired = isinstance(value, ast.Tuple) and len(value.elts) == len(target.elts)
+    for at, part in enumerate(target.elts):
+        yield from _assignments(part, value.elts[at] if paired else value)  # type: ignore[attr-defined]
+
+
+def _call_writes(call: ast.Call) -> Iterator[tuple[ast.expr, str, ast.expr | None]]:
+    method = _last_name(call.func) or ""
+    last = call.args[-1] if call.args else None
+    owner = call.func.value if isinstance(call.func, ast.Attribute) else ast.Name("")
+    if method in ("heappush", "insort") and len(call.args) == 2:
+        yield _item_of(call.args[0]), "add", last
+    elif method in ADDING_METHODS:
+        yield _item_of(owner), "add", last
+    elif method in CONTAINER_OF:
+        yield _item_of(ast.Attribute(owner, CONTAINER_OF[method])), "register", last
+    elif method == "backward" and any(_is_true(k, "create_graph") for k in call.keywords):
+        yield ast.Attribute(ast.Name(""), "grad"), "register", None
+    elif method.endswith("_") and not method.endswith("__") and method != "detach_":
+        while isinstance(owner, ast.Call) and isinstance(owner.func, ast.Attribute):
+            if not owner.func.attr.endswith("_"):
+                break
+            owner = owner.func.value  # x.mul_(a).add_(b)
+        yield owner, "update", last
+    else:
+        yield call.func, "call", last
+
+
+def _is_true(keyword: ast.keyword, name: str) -> bool:
+    return keyword.arg == name and getattr(keyword.value, "value", None) is True
+
+
+def _item_of(container: ast.expr) -> ast.expr:
+    return ast.Subscript(container, ast.Name("_"))
+
+
+def _last_name(node: ast.AST) -> str | None:
+    return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", None)
+
+
+def _split(target: ast.expr) -> tuple[ast.expr, list[str]]:
+    subscripts: list[str] = []
+    while True:
+        match target:
+            case ast.Subscript(inner, key) | ast.Call(
+                ast.Attribute(inner, "setdefault" | "get"), [key, *_]
+            ):
+                subscripts.insert(0, repr(key.value) if isinstance(key, ast.Constant) else "*")
+                target = inner
+            case _:
+                return target, subscripts
+
+
+def _store(
+    module: ast.Module,
+    scopes: list[Function | ast.ClassDef],
+    node: ast.stmt | ast.expr,
+    base: ast.expr,
+    subscripts: list[str],
+    how: str,
+    value: ast.expr | None,
+) -> Store:
+    target = ast.unparse(base)
+    parts = list(ast.walk(value)) if value else []
+    scope, is_parameter = _binding(base.id, scopes) if isinstance(base, ast.Name) else (".", False)
+    called = _last_name(value.func) if isinstance(value, ast.Call) else None
+    is_empty = isinstance(value, ast.Constant) or called in EMPTY_CALLS
+    is_empty |= isinstance(value, ast.List | ast.Dict | ast.Tuple) and len(parts) <= 2
+    return Store(
+        name=_last_name(base) or "",
+        subscripts=subscripts,
+        scope=scope,
+        classes=_classes(module, scopes) if target.rpartition(".")[0] == "self" else [],
+        how=how,
+        line=node.lineno,
+        last_line=node.end_lineno or node.lineno,
+        function=_qualified(scopes, ".<locals>").removesuffix(".<locals>") or "<module>",
+        target=target,
+        statement=ast.unparse(node),
+        value=ast.unparse(value) if value else "",
+        reads_itself=any(isinstance(p, type(base)) and ast.unparse(p) == target for p in parts),
+        is_empty=is_empty and how == "assign" and not subscripts,
+        is_graphless=_is_graphless(value),
+        is_parameter=is_parameter,
+    )
+
+
+def _is_graphless(value: ast.expr | None) -> bool:
+    match value:
+        case ast.Call(ast.Name("float" | "int" | "len")) | ast.Constant():
+            return True
+        case ast.Call(ast.Attribute(inner, "cpu" | "clone" | "to" | "float")):
+            return _is_graphless(inner)
+        case ast.Call(ast.Name("tuple" | "list"), [inner]) | ast.ListComp(inner):
+            return _is_graphless(inner)
+        case ast.GeneratorExp(inner):
+            return _is_graphless(inner)
+        case ast.Tuple(items):
+            return all(map(_is_graphless, items))
+        case ast.Call(function):
+            return _last_name(function) in GRAPHLESS_CALLS
+    return False
+
+
+def _qualified(scopes: list[Function | ast.ClassDef], after_function: str) -> str:
+    return ".".join(
+        getattr(scope, "name", "<lambda>") + (after_function if isinstance(scope, Function) else "")
+        for scope in scopes
+    )
+
+
+def _binding(name: str, scopes: list[Function | ast.ClassDef]) -> tuple[str, bool]:
+    for depth in range(len(scopes), 0, -1):
+        function = scopes[depth - 1]
+        if not isinstance(function, Function):
+            continue
+        nodes = list(_own_nodes(function))
+        if any(isinstance(n, ast.Global) and name in n.names for n in nodes):
+            break
+        if any(isinstance(n, ast.Nonlocal) and name in n.names for n in nodes):
+            continue
+        is_parameter = any(isinstance(n, ast.arg) and n.arg == name for n in nodes)
+        if is_parameter or any(
+            isinstance(n, ast.Name) and n.id == name and isinstance(n.ctx, ast.Store) for n in nodes
+        ):
+            return _qualified(scopes[:depth], "()"), is_parameter
+    return "", False
+
+
+def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
+    for child in ast.iter_child_nodes(scope):
+        if not isinstance(child, Function | ast.ClassDef):
+            yield child
+            yield from _own_nodes(child)
+
+
+def _classes(module: ast.Module, scopes: list[Function | ast.ClassDef]) -> list[str]:
+    names = [scope.name for scope in scopes if isinstance(scope, ast.ClassDef)][-1:]
+    for node in ast.walk(module):
+        if isinstance(node, ast.ClassDef) and any(_last_name(base) in names for base in node.bases):
+            names.append(node.name)
+    return names
