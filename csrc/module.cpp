@@ -29,7 +29,8 @@ class Columns {
   template <class Field>
   Columns& operator()(const char* name, Field Row::* field) {
     // Ids become signed, so that kNone reads as -1.
-    const char* dtype = std::is_same_v<Field, bool> ? "?" : sizeof(Field) == 1 ? "u1"
+    const char* dtype = std::is_same_v<Field, bool> ? "?"
+                        : sizeof(Field) == 1        ? "u1"
                         : sizeof(Field) == 2        ? "i2"
                         : sizeof(Field) == 4        ? "i4"
                                                     : "i8";
@@ -66,9 +67,14 @@ py::dict columns_of(const Tags& tags) {
   // clang-format on
 }
 
-py::dict capture_columns(bool list_cuda_blocks, py::handle subject) {
+py::dict capture_columns(bool list_cuda_blocks, py::handle subject, const py::list& ended_frames) {
+  Request request{list_cuda_blocks, subject.is_none() ? nullptr : subject.ptr(), {}};
+  for (py::handle frame : ended_frames)
+    if (python::Frame* inside = python::frame_inside(frame.ptr()))
+      request.ended_frames.push_back(inside);
+  if (python::Frame* exiting = alarms::exiting_frame) request.ended_frames.push_back(exiting);
   Heap heap;
-  capture(heap, classes, list_cuda_blocks, subject.is_none() ? nullptr : subject.ptr());
+  capture(heap, classes, request);
   py::dict result = columns_of(heap.tags);
   // clang-format off
   result["vertices"] = Columns(heap.vertices)("kind", &Vertex::kind)("flags", &Vertex::flags)
@@ -126,10 +132,11 @@ PyTypeObject* kept_type(py::handle type) {
 
 void configure(const py::dict& types, const py::list& script_handles, py::handle module_call,
                const std::vector<std::pair<std::string, int>>& authors) {
-  classes = {kept_type(types["tensor"]), kept_type(types["parameter"]), kept_type(types["storage"]),
-             kept_type(types["context"]), kept_type(types["module"]),   kept_type(types["array"]),
-             kept_type(types["deque"]),  kept_type(types["lru_cache"]), kept_type(types["local"]),
-             {}};
+  classes = {
+      kept_type(types["tensor"]),    kept_type(types["parameter"]),    kept_type(types["storage"]),
+      kept_type(types["context"]),   kept_type(types["module"]),       kept_type(types["array"]),
+      kept_type(types["deque"]),     kept_type(types["lru_cache"]),    kept_type(types["local"]),
+      kept_type(types["optimizer"]), kept_type(types["saved_tensor"]), {}};
   for (py::handle type : script_handles) classes.script_handles.push_back(kept_type(type));
   for (const auto& [prefix, author] : authors)
     author_rules.emplace_back(prefix, static_cast<Author>(author));
@@ -140,7 +147,8 @@ py::list live_instances(const py::tuple& bases) {
   std::vector<PyObject*> objects = tracked_objects();
   for (PyObject* object : python::frozen_objects()) objects.push_back(object);
   HashMap<bool> wanted;
-  std::vector<py::object> found;  // before any Python object is made, which could start a collection
+  std::vector<py::object>
+      found;  // before any Python object is made, which could start a collection
   for (PyObject* object : objects) {
     const bool* known = wanted.find(address_of(Py_TYPE(object)));
     if (!known) {
@@ -193,22 +201,23 @@ PYBIND11_MODULE(extension, module) {
   });
   module.def("counters", [] {
     const tracer::Counters now = tracer::counters();
-    return py::make_tuple(now.step, now.live, now.clock);
+    return py::make_tuple(now.step, now.live, now.clock, now.last_backward);
   });
   module.def("malloc_bytes", malloc_bytes, py::call_guard<py::gil_scoped_release>());
   module.def("tag", tag_columns);
   module.def("live_sites", live_site_columns);
   module.def("capture", capture_columns);
   module.def("live_instances", live_instances);
-  module.def("data_address", [](py::handle tensor) { return address_of(tensor_data(tensor.ptr())); });
+  module.def("data_address",
+             [](py::handle tensor) { return address_of(tensor_data(tensor.ptr())); });
   module.def("start_log", [] {
     event_log::start();
     hooks::follow_backward(true);
   });
   module.def("log_position", event_log::position);
   module.def("stop_log", stop_log);
-  module.def("listen", [](py::handle listener, py::handle set_eval_frame) {
-    alarms::listen(listener.ptr(), set_eval_frame.ptr());
+  module.def("listen", [](py::handle listener, py::handle set_eval_frame, bool pile_ups) {
+    alarms::listen(listener.ptr(), set_eval_frame.ptr(), pile_ups);
   });
   module.def("take_pile_up", [] {
     const alarms::PileUp pile = alarms::take_pile_up();

@@ -55,7 +55,9 @@ class Snapshot:
             diagnosis = Diagnosis(capture.capture(subject))
             vertex = capture.vertex_of(diagnosis.heap, subject)
         if vertex is None:
-            raise TypeError(f"why() cannot follow references to objects of type {type(subject).__name__}")
+            raise TypeError(
+                f"why() cannot follow references to objects of type {type(subject).__name__}"
+            )
         return diagnosis.why(vertex)
 
     def freed_by(self, *paths: str) -> int:
@@ -68,8 +70,12 @@ class Snapshot:
             raise TypeError(f"diff() takes an earlier Snapshot, not {type(earlier).__name__}")
         before, now = earlier.diagnosis.ledger, self.diagnosis.ledger
         steps = (now.step or 0) - (before.step or 0)
-        span = units.counted(steps, "step") if steps > 0 else f"{abs(now.time - before.time):.1f} seconds"
-        grown = [finding for finding, _, is_leak in self.diagnosis.grown([before]) if is_leak]
+        span = (
+            units.counted(steps, "step")
+            if steps > 0
+            else f"{abs(now.time - before.time):.1f} seconds"
+        )
+        grown = [each.finding() for each in self.diagnosis.grown([before]) if each.is_leak()]
         return Report.of(self.diagnosis, grown, span)
 
     def report(self) -> Report:

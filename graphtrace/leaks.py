@@ -12,7 +12,9 @@ from graphtrace.reports.report import Report
 def find_leaks(step: Callable[[], object], warmup: int = 8, steps: int = 16) -> Report:
     """Calls `step` warmup + steps times. A leak grows through both halves of the last `steps`."""
     if not callable(step):
-        raise TypeError(f"find_leaks() takes a function that runs one step, not {type(step).__name__}")
+        raise TypeError(
+            f"find_leaks() takes a function that runs one step, not {type(step).__name__}"
+        )
     if warmup < 0 or steps < 2:
         raise ValueError(f"find_leaks() needs warmup >= 0 and steps >= 2, not {warmup} and {steps}")
     with tracing.driving_steps() as mark_step:
@@ -25,5 +27,5 @@ def find_leaks(step: Callable[[], object], warmup: int = 8, steps: int = 16) -> 
 
         earlier = [diagnose_after(count).ledger for count in (warmup, steps // 2)]
         last = diagnose_after(steps - steps // 2)
-    leaks = [finding for finding, _, is_leak in last.grown(earlier) if is_leak]
+    leaks = [each.finding() for each in last.grown(earlier) if each.is_leak()]
     return Report.of(last, leaks, units.counted(steps, "step"))

@@ -72,8 +72,9 @@ class Resolver {
       bearer_[span.vertex] = lender;
       if (bearer_[lender] != kNone || vertex.kind == Kind::kTensor) return true;
       const NumpyArray& array = NumpyArray::of(vertex.object);
-      span = {lender, kNone,       address_of(array.data), bytes_of(ndarray_, vertex.object),
-              cpu_,   array.owns_data()};
+      span = {
+          lender,           kNone, address_of(array.data), bytes_of(ndarray_, vertex.object), cpu_,
+          array.owns_data()};
       lender = array.base && !array.owns_data() ? heap_.find(array.base) : kNone;
     }
     bearer_[span.vertex] = span.vertex;

@@ -65,15 +65,17 @@ void compact(Heap& heap, const std::vector<bool>& kept) {
 
 }  // namespace
 
-void capture(Heap& heap, const KnownClasses& classes, bool list_cuda_blocks, PyObject* subject) {
+void capture(Heap& heap, const KnownClasses& classes, const Request& request) {
+  const auto& [list_cuda_blocks, subject, ended_frames] = request;
   // First, because it may run Python code. From here on the heap must not change.
   const std::vector<PyObject*> tracked = tracked_objects();
   const OtherThreads others = wait_for_other_threads();
   heap.settled = others.at_rest;
 
   PythonObjects python(heap, classes, others.exist);
-  python.walk(tracked);
-  resolve_buffers(python, list_cuda_blocks ? hooks::cuda_blocks() : std::vector<tracer::OldBlock>());
+  python.walk(tracked, ended_frames);
+  resolve_buffers(python,
+                  list_cuda_blocks ? hooks::cuda_blocks() : std::vector<tracer::OldBlock>());
   heap.tags.tag_nodes(heap.nodes);
   const std::vector<bool> kept = relevant_vertices(heap, subject ? heap.find(subject) : kNone);
   name_edges(python, kept);

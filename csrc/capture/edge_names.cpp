@@ -14,7 +14,14 @@ namespace {
 constexpr Py_ssize_t kLongestKey = 48, kMostKeys = 10'000;
 
 // How a dict's keys read: as keys, as its owner's attributes, or not at all.
-enum class Keys : uint8_t { kSubscripts, kAttributes, kModuleAttributes, kChildren, kThreads, kCache };
+enum class Keys : uint8_t {
+  kSubscripts,
+  kAttributes,
+  kModuleAttributes,
+  kChildren,
+  kThreads,
+  kCache
+};
 
 std::string string_entry(PyObject* dict, const char* key) {
   PyObject* value = PyDict_Check(dict) ? PyDict_GetItemString(dict, key) : nullptr;
@@ -130,9 +137,11 @@ class Namer {
     Vertex& vertex = heap_.vertices[id];
     PyTypeObject* type = Py_TYPE(object);
     const Keys keys = vertex.flags & kModule ? Keys::kModuleAttributes : Keys::kAttributes;
-    if (PyFunction_Check(object)) name_function(vertex, reinterpret_cast<PyFunctionObject*>(object));
+    if (PyFunction_Check(object))
+      name_function(vertex, reinterpret_cast<PyFunctionObject*>(object));
     content(python::existing_dict(object), keys);
-    for (const auto& [name, value] : python::inline_attributes(object)) name_entry(keys, name, value);
+    for (const auto& [name, value] : python::inline_attributes(object))
+      name_entry(keys, name, value);
     name_members(object);
 
     if (PyDict_Check(object)) {
@@ -176,13 +185,15 @@ class Namer {
     for (PyTypeObject* type = Py_TYPE(object); type; type = type->tp_base)
       for (const PyMemberDef* member = type->tp_members; member && member->name; ++member)
         if (member->type == T_OBJECT || member->type == T_OBJECT_EX)
-          attribute(*reinterpret_cast<PyObject**>(address_of(object) + member->offset), member->name);
+          attribute(*reinterpret_cast<PyObject**>(address_of(object) + member->offset),
+                    member->name);
   }
 
   void name_sequence(PyObject* sequence) {
     static PyObject* const kFields = PyUnicode_InternFromString("_fields");
     const Py_ssize_t size = Py_SIZE(sequence);
-    PyObject* fields = PyTuple_CheckExact(sequence) ? nullptr : _PyType_Lookup(Py_TYPE(sequence), kFields);
+    PyObject* fields =
+        PyTuple_CheckExact(sequence) ? nullptr : _PyType_Lookup(Py_TYPE(sequence), kFields);
     const bool named = fields && PyTuple_Check(fields) && PyTuple_GET_SIZE(fields) == size;
     for (Py_ssize_t at = 0; at < size; ++at) {
       PyObject* item = PySequence_Fast_ITEMS(sequence)[at];
@@ -197,9 +208,10 @@ class Namer {
     Keys keys = keys_[id];
     if (Vertex& vertex = heap_.vertices[id]; vertex.kind == Kind::kNamespace) {
       keys = Keys::kAttributes;
-      const std::string file = string_entry(dict, "__file__"), name = string_entry(dict, "__name__");
+      const std::string file = string_entry(dict, "__file__"),
+                        name = string_entry(dict, "__name__");
       vertex.name = heap_.text(module_name(dict));
-      vertex.author = !file.empty() ? author_of(file)
+      vertex.author = !file.empty()                                   ? author_of(file)
                       : name == "__main__" || !(vertex.flags & kRoot) ? Author::kUser
                                                                       : Author::kRuntime;
     }
@@ -243,10 +255,17 @@ class Namer {
   void name_cell(PyObject* cell, PyObject* globals, PyCodeObject* code, int index) {
     const Id id = heap_.find(cell);
     const bool is_free = python::is_free_variable(code, index);
-    // The frame that made a cell knows its scope for sure; a closure only knows its own parent.
-    if (id == kNone || !kept_[id] || (is_free && heap_.vertices[id].name)) return;
+    if (id == kNone || !kept_[id]) return;
+    // The frame that made a cell knows its scope. A closure only knows its parent, if that: so take
+    // the outermost, which also keeps the name the same from capture to capture.
+    const std::string scope = scope_name(globals, code, is_free);
+    const bool has_parent = python::utf8(code->co_qualname).find("<locals>") != std::string::npos;
+    const std::pair rank(!is_free ? 0 : has_parent ? scope.size() : SIZE_MAX, scope);
+    const auto [best, is_first] = cell_scopes_.try_emplace(id, rank);
+    if (!is_first && best->second <= rank) return;
+    best->second = rank;
     const std::string variable = python::utf8(PyTuple_GET_ITEM(code->co_localsplusnames, index));
-    heap_.vertices[id].name = heap_.text(scope_name(globals, code, is_free) + "." + variable);
+    heap_.vertices[id].name = heap_.text(scope + "." + variable);
     heap_.vertices[id].author = author_of(python::utf8(code->co_filename));
   }
 
@@ -269,14 +288,15 @@ class Namer {
     vertex.name = heap_.text(scope_name(python::globals(frame), code, false));
     vertex.author = author_of(python::utf8(code->co_filename));
     for (int at = 0; at < code->co_nlocalsplus; ++at) {
-      PyObject* local = python::owned_local(frame, at);  // stale if the frame was cleared
+      PyObject* local = python::owned_local(frame, at);
       Edge* edge = claim(local);
       if (!edge) continue;
       set(edge, Link::kAttribute,
           heap_.text(python::utf8(PyTuple_GET_ITEM(code->co_localsplusnames, at))));
       if (edge->link == Link::kClosure) name_cell(local, python::globals(frame), code, at);
     }
-    if (Edge* edge = claim(python::locals_dict(frame))) set(edge, Link::kInner, heap_.text("locals"));
+    if (Edge* edge = claim(python::locals_dict(frame)))
+      set(edge, Link::kInner, heap_.text("locals"));
   }
 
   Heap& heap_;
@@ -284,6 +304,7 @@ class Namer {
   const std::vector<bool>& kept_;
   std::vector<Id> waiting_, next_waiting_;  // by target: the current source's unnamed edges
   std::vector<Keys> keys_;
+  std::unordered_map<Id, std::pair<size_t, std::string>> cell_scopes_;
   size_t first_ = 0;
 };
 

@@ -28,7 +28,7 @@ enum class Kind : uint8_t {
   kBackwardQueue,
 };
 
-enum Flag : uint8_t { kRoot = 1, kFrozen = 2, kModule = 4, kParameter = 8, kMapping = 16 };
+enum Flag : uint8_t { kRoot = 1, kFrozen = 2, kModule = 4, kParameter = 8, kOptimizer = 16 };
 
 enum class Link : uint8_t {
   kAttribute,

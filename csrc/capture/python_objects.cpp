@@ -4,7 +4,6 @@
 #include <ranges>
 
 #include "capture/torch_objects.h"
-#include "trace/alarms.h"
 
 namespace graphtrace {
 
@@ -36,11 +35,13 @@ Id PythonObjects::discover(PyObject* object, TypeFacts facts) {
   return id;
 }
 
-void PythonObjects::walk(const std::vector<PyObject*>& tracked) {
+void PythonObjects::walk(const std::vector<PyObject*>& tracked,
+                         const std::vector<python::Frame*>& ended_frames) {
   heap.ids.reserve(tracked.size() * 5 / 4);
   heap.vertices.reserve(tracked.size() * 2);
   heap.edges.reserve(tracked.size() * 3);
   add_roots();
+  for (python::Frame* frame : ended_frames) add_frame(frame);
   for (PyObject* object : tracked) vertex(object);
   for (PyObject* object : python::frozen_objects())
     if (const Id id = vertex(object); id != kNone) heap.vertices[id].flags |= kFrozen;
@@ -66,7 +67,6 @@ void PythonObjects::add_roots() {
     // Outermost first: of two names for one object, the analysis prefers the earlier frame's.
     for (python::Frame* frame : stack | std::views::reverse) add_frame(frame);
   }
-  if (alarms::exiting_frame) add_frame(alarms::exiting_frame);
   torch_->add_roots();
 }
 

@@ -19,7 +19,7 @@ class PythonObjects {
   Id vertex(PyObject* object);
 
   // Adds the roots and `tracked`, then everything that they own.
-  void walk(const std::vector<PyObject*>& tracked);
+  void walk(const std::vector<PyObject*>& tracked, const std::vector<python::Frame*>& ended_frames);
 
   Heap& heap;
   PythonTypes types;
@@ -56,7 +56,9 @@ struct NumpyArray {
   Descriptor* descriptor;
   int flags;
 
-  static const NumpyArray& of(const void* object) { return *static_cast<const NumpyArray*>(object); }
+  static const NumpyArray& of(const void* object) {
+    return *static_cast<const NumpyArray*>(object);
+  }
   bool owns_data() const { return flags & 0x4; }
   int64_t size() const {
     int64_t product = 1;

@@ -11,16 +11,17 @@ namespace graphtrace {
 TypeFacts PythonTypes::examine(PyObject* object) {
   PyTypeObject* type = Py_TYPE(object);
   const auto is = [&](PyTypeObject* base) { return PyType_IsSubtype(type, base); };
-  const Species species = is(classes.tensor)                              ? Species::kTensor
-                          : is(classes.storage)                           ? Species::kStorage
-                          : is(classes.context)                           ? Species::kContext
-                          : is(classes.array)                             ? Species::kArray
-                          : is_node_wrapper(object)                       ? Species::kNodeWrapper
+  const Species species = is(classes.tensor)                                ? Species::kTensor
+                          : is(classes.storage)                             ? Species::kStorage
+                          : is(classes.context)                             ? Species::kContext
+                          : is(classes.array)                               ? Species::kArray
+                          : is(classes.saved_tensor)                        ? Species::kSavedTensor
+                          : is_node_wrapper(object)                         ? Species::kNodeWrapper
                           : std::ranges::any_of(classes.script_handles, is) ? Species::kScriptHandle
-                          : PyType_IS_GC(type)                            ? Species::kPlain
-                                                                          : Species::kLeaf;
+                          : PyType_IS_GC(type)                              ? Species::kPlain
+                                                                            : Species::kLeaf;
   const int flags = (is(classes.module) ? kModule : 0) | (is(classes.parameter) ? kParameter : 0) |
-                    (is(&PyDict_Type) ? kMapping : 0);
+                    (is(classes.optimizer) ? kOptimizer : 0);
   const std::string_view name = type->tp_name;
   return {species, static_cast<uint8_t>(flags), heap_.text(name.substr(name.rfind('.') + 1))};
 }

@@ -11,7 +11,7 @@ namespace graphtrace {
 // The classes that the walk treats specially, handed over by Python.
 struct KnownClasses {
   PyTypeObject *tensor, *parameter, *storage, *context, *module, *array, *deque, *lru_cache,
-      *thread_local_;
+      *thread_local_, *optimizer, *saved_tensor;
   std::vector<PyTypeObject*> script_handles;  // pybind11 classes around one ivalue::Object pointer
 };
 
@@ -24,6 +24,7 @@ enum class Species : uint8_t {
   kContext,
   kNodeWrapper,
   kScriptHandle,
+  kSavedTensor,
 };
 
 struct TypeFacts {

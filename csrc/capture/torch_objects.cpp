@@ -30,6 +30,14 @@ using torch_compat::Node;
 
 struct AnyFunction;  // CppNode<T> has one layout for every T
 
+// The C++ object that a pybind11 instance owns, or null.
+template <class Value>
+const Value* pybind_value(PyObject* wrapper) {
+  const auto& instance = *reinterpret_cast<pybind11::detail::instance*>(wrapper);
+  const bool owns = instance.simple_layout && instance.simple_holder_constructed;
+  return owns ? static_cast<const Value*>(instance.simple_value_holder[0]) : nullptr;
+}
+
 class Walker final : public TorchObjects {
  public:
   Walker(PythonObjects& python, bool pin)
@@ -72,6 +80,9 @@ class Walker final : public TorchObjects {
       own(context.dirty_tensors, Link::kAttribute, "dirty_tensors", Sight::kSeen);
       own(context.compiled_autograd_backward_state, Link::kInner, "backward state", Sight::kSeen);
       own_saved(context.saved_variables, "tensors");  // changed only under the GIL
+    } else if (species == Species::kSavedTensor) {
+      if (const auto* saved = pybind_value<autograd::SavedVariable>(wrapper))
+        own_saved(*saved, heap_.text("tensor"));
     }
   }
 
@@ -107,12 +118,12 @@ class Walker final : public TorchObjects {
         const auto* node = torch_compat::node_of_context(*reinterpret_cast<THPFunction*>(wrapper));
         return node ? vertices_.of(*node) : kNone;
       }
-      default: {
-        using Handle = c10::intrusive_ptr<c10::ivalue::Object>;
-        auto* instance = reinterpret_cast<pybind11::detail::instance*>(wrapper);
-        const bool made = instance->simple_layout && instance->simple_holder_constructed;
-        return made ? vertices_.of(*static_cast<Handle*>(instance->simple_value_holder[0])) : kNone;
+      case Species::kScriptHandle: {
+        const auto* object = pybind_value<c10::intrusive_ptr<c10::ivalue::Object>>(wrapper);
+        return object ? vertices_.of(*object) : kNone;
       }
+      default:
+        return kNone;
     }
   }
 
@@ -129,7 +140,8 @@ class Walker final : public TorchObjects {
   }
 
   template <class PythonHook, class Hook>
-  void own_hook(const std::unique_ptr<Hook>& hook, const char* type, const char* label, Sight sight) {
+  void own_hook(const std::unique_ptr<Hook>& hook, const char* type, const char* label,
+                Sight sight) {
     if (auto* python_hook = cast_by_name<PythonHook>(hook.get(), type))
       own(python_hook->dict, Link::kInner, label, sight);
   }
@@ -184,7 +196,8 @@ class Walker final : public TorchObjects {
       own(nested->nested_sizes_, Link::kPart, "sizes");
       own(nested->nested_strides_, Link::kPart, "strides");
       own(nested->storage_offsets_, Link::kPart, "offsets");
-    } else if (auto* tracked = cast_by_name<torch_compat::TensorWrapper>(&tensor, "functorch13TensorWrapper")) {
+    } else if (auto* tracked =
+                   cast_by_name<torch_compat::TensorWrapper>(&tensor, "functorch13TensorWrapper")) {
       own(tracked->value_, Link::kPart, "value");
     } else if (auto* batched = dynamic_cast<at::functorch::BatchedTensorImpl*>(&tensor)) {
       own(batched->value_, Link::kPart, "value");
@@ -282,6 +295,9 @@ class Walker final : public TorchObjects {
     }
     if (type.mangled == "N5torch8autograd10CopySlicesE") {
       own(static_cast<autograd::CopySlices&>(node).fn, Link::kPart, "fn");
+    } else if (type.mangled.ends_with("27DifferentiableGraphBackwardE")) {
+      own_saved(static_cast<torch_compat::DifferentiableGraphBackward&>(node).captured_tensors,
+                "tensors");
     } else if (type.mangled.starts_with("N5torch8autograd7CppNodeI")) {
       const auto& context = static_cast<autograd::CppNode<AnyFunction>&>(node).ctx_;
       own_saved(context.saved_variables_, "tensors");

@@ -41,6 +41,15 @@ Frame* skip_shims(Frame* frame) {
   return frame;
 }
 
+// Locals and values together, or -1 while the interpreter keeps that count to itself.
+int slots_in_use(Frame* frame) {
+#if PY_MINOR_VERSION >= 14
+  return frame->stackpointer ? static_cast<int>(frame->stackpointer - frame->localsplus) : -1;
+#else
+  return frame->stacktop;
+#endif
+}
+
 // The words that precede an object with a managed dict.
 uintptr_t preheader(PyObject* object, int back) {
   return reinterpret_cast<uintptr_t*>(object)[-back];
@@ -111,7 +120,11 @@ PyObject* function(Frame* frame) {
 PyObject* globals(Frame* frame) { return frame->f_globals; }
 PyObject* locals_dict(Frame* frame) { return frame->f_locals; }
 PyObject* frame_object(Frame* frame) { return reinterpret_cast<PyObject*>(frame->frame_obj); }
-PyObject* owned_local(Frame* frame, int index) { return owned(frame->localsplus[index]); }
+
+PyObject* owned_local(Frame* frame, int index) {
+  const int top = slots_in_use(frame);  // 0 once the frame is cleared
+  return top < 0 || index < top ? owned(frame->localsplus[index]) : nullptr;
+}
 
 bool is_free_variable(PyCodeObject* code, int index) {
   return _PyLocals_GetKind(code->co_localspluskinds, index) & CO_FAST_FREE;
@@ -119,11 +132,7 @@ bool is_free_variable(PyCodeObject* code, int index) {
 
 ValueStack value_stack(Frame* frame) {
   const int base = code(frame)->co_nlocalsplus;
-#if PY_MINOR_VERSION >= 14
-  const auto top = frame->stackpointer ? frame->stackpointer - frame->localsplus : -1;
-#else
-  const int top = frame->stacktop;
-#endif
+  const int top = slots_in_use(frame);
   ValueStack stack{{}, top >= 0};
   for (int at = base; at < (top >= 0 ? top : base + code(frame)->co_stacksize); ++at)
     if (PyObject* value = owned(frame->localsplus[at])) stack.slots.push_back(value);

@@ -3,6 +3,7 @@
 
 #include <c10/core/SafePyObject.h>
 #include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/saved_variable.h>
 
 #include <optional>
 
@@ -43,6 +44,13 @@ NodePtr* node_of_context(Context& context) {
 // The head of functorch's class. Its own header includes one that torch's wheels do not ship.
 struct TensorWrapper : c10::TensorImpl {
   at::Tensor value_;
+};
+
+// The head of TorchScript's node, which is private to graph_executor.cpp.
+struct DifferentiableGraphBackward : Node {
+  std::shared_ptr<void> executor;
+  std::vector<uint8_t> capture_types;
+  std::vector<torch::autograd::SavedVariable> captured_tensors;
 };
 
 // The fields of PySavedVariableHooks and PyAnomalyMetadata.

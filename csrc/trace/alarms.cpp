@@ -77,7 +77,8 @@ void plant_sentinel(PyObject* frame_object) {
 
 }  // namespace
 
-void listen(PyObject* new_listener, PyObject* dynamo_switch) {
+void listen(PyObject* new_listener, PyObject* dynamo_switch, bool pile_ups) {
+  rings_for_pile_ups = pile_ups;
   listening = new_listener != Py_None;
   Py_XSETREF(set_eval_frame, Py_NewRef(dynamo_switch));
   Py_XSETREF(listener, Py_NewRef(new_listener));

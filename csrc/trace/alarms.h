@@ -10,11 +10,11 @@
 
 namespace graphtrace::alarms {
 
-inline std::atomic<bool> listening{false};
+inline std::atomic<bool> listening{false}, rings_for_pile_ups{false};
 
 // `listener` has on_pile_up(), on_frame_exit() and on_out_of_memory(); None stops the calls.
 // `set_eval_frame` is Dynamo's, which must not compile the listener.
-void listen(PyObject* listener, PyObject* set_eval_frame);
+void listen(PyObject* listener, PyObject* set_eval_frame, bool pile_ups);
 
 // The strongest pile-up since the last call: how often its site has rung, and when it was born.
 struct PileUp {
@@ -24,17 +24,19 @@ struct PileUp {
 PileUp take_pile_up();
 inline PileUp strongest;
 
-// Whether a site holds three allocations, or twice what it held when it last rang. This stands in
-// for steps in a loop that has none. Needs tracer_lock.
+// Whether a site has come to hold 3, 4, 8, 16 and so on of its allocations. This stands in for
+// steps in a loop that has none. Needs tracer_lock.
 inline bool has_piled_up(Site& site, int64_t size) {
   constexpr int64_t kPerBlock = 1024, kSmallest = 16 * 1024;  // a scalar may carry a graph
   const int64_t weight = site.live_bytes + kPerBlock * site.live_blocks;
   if (weight < site.alarm_weight) return false;
   const bool first = !site.alarm_weight;
-  site.alarm_weight = first ? std::max(3 * (size + kPerBlock), kSmallest) : 2 * weight;
+  site.alarm_weight = first         ? std::max(3 * (size + kPerBlock), kSmallest)
+                      : site.alarms ? 2 * weight
+                                    : weight * 5 / 4;
   if (first || site.stack->builds_module || site.phase != Phase::kForward) return false;
   strongest = {std::max(strongest.alarms, ++site.alarms), std::max(strongest.born, site.born)};
-  return listening.load(std::memory_order_relaxed);
+  return rings_for_pile_ups.load(std::memory_order_relaxed);
 }
 
 // Has the main thread call on_pile_up() between two bytecodes. Safe under the allocator's lock.

@@ -7,7 +7,7 @@
 namespace graphtrace::event_log {
 namespace {
 
-constexpr size_t kMostEvents = 20'000'000;
+constexpr size_t kMostEvents = 5'000'000;
 
 Log* log = nullptr;
 

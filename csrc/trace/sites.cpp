@@ -14,8 +14,9 @@ constexpr size_t kNodeRecords = 1 << 18;
 auto& sites = *new HashMap<Ref<Site>>;
 auto& native_stacks = *new HashMap<std::vector<Ref<NativeStack>>>;
 // Zeroed by the kernel, so that a page costs memory only once it is used.
-const std::span<NodeRecord> records(
-    static_cast<NodeRecord*>(std::calloc(kNodeRecords, sizeof(NodeRecord))), kNodeRecords);
+const std::span<NodeRecord> records(static_cast<NodeRecord*>(std::calloc(kNodeRecords,
+                                                                         sizeof(NodeRecord))),
+                                    kNodeRecords);
 uint64_t sites_made = 0, sites_cached = 0, native_stacks_cached = 0, deaths_at_sweep = 0;
 
 uint64_t key_of(const Place& place, const void* frame_address) {

@@ -6,7 +6,7 @@ namespace graphtrace {
 namespace {
 
 BlockRow copy(uint64_t address, const Block& block, Tags& tags) {
-  return {address,    block.size,   block.node,           block.clock, tags.row_of(block.site.get()),
+  return {address,    block.size,  block.node, block.clock, tags.row_of(block.site.get()),
           block.step, block.device};
 }
 
@@ -41,7 +41,8 @@ std::vector<BlockRow> Tags::live_blocks() {
   Locked locked(tracer_lock);
   std::vector<BlockRow> rows;
   rows.reserve(blocks.size());
-  blocks.for_each([&](uint64_t address, Block& block) { rows.push_back(copy(address, block, *this)); });
+  blocks.for_each(
+      [&](uint64_t address, Block& block) { rows.push_back(copy(address, block, *this)); });
   return rows;
 }
 

@@ -74,7 +74,8 @@ std::unique_ptr<at::ObserverContext> on_op_start(const at::RecordFunction& recor
   const OpenOps::Op op{&record, python::own_top_frame()};
   const bool nested = open.count && open.ops[open.count - 1].frame == op.frame;
   // Only operators have a schema; other records span a whole Function or graph.
-  if (!nested && open.count < std::size(open.ops) && !std::holds_alternative<std::string>(record.fn_))
+  if (!nested && open.count < std::size(open.ops) &&
+      !std::holds_alternative<std::string>(record.fn_))
     open.ops[open.count++] = op;
   return nullptr;
 }
@@ -170,8 +171,9 @@ bool install() {
 void follow_ops(bool enabled) {
   static at::CallbackHandle handle = 0;
   tracer::deep = enabled;
-  set_callback(handle, enabled,
-               at::RecordFunctionCallback(on_op_start, on_op_end).scopes({at::RecordScope::FUNCTION}));
+  set_callback(
+      handle, enabled,
+      at::RecordFunctionCallback(on_op_start, on_op_end).scopes({at::RecordScope::FUNCTION}));
 }
 
 void follow_backward(bool enabled) {

@@ -16,7 +16,7 @@ namespace {
 
 constexpr size_t kTimelinePoints = 1024;
 
-uint64_t clock = 0;
+uint64_t clock = 0, last_backward = 0;
 int32_t step_number = 0;  // restarts with tracing
 uint64_t boundaries = 0;  // does not
 int64_t live = 0, floor = 0, peak = 0;
@@ -47,6 +47,7 @@ Place place_of(ThreadState& thread, Device device, const Activity& activity) {
   place.grad_mode = activity.grad_mode;
   place.dispatched_op = activity.dispatched_op;
   if (activity.backward) {
+    last_backward = clock;
     // AccumulateGrad has no line of its own, and runs right after the node that feeds it.
     if (activity.running_node) thread.last_running_node = activity.running_node;
     if (const NodeRecord* record = find_record(thread.last_running_node)) {
@@ -125,8 +126,8 @@ __attribute__((noinline)) void allocated(const void* address, int64_t size, Devi
     const uint64_t made = claim_node(thread, place, site);
     Block& block = blocks[address_of(address)];
     if (block.size) count(block, -1);  // its owner freed it behind the allocator's back
-    block = {site, size, activity.backward ? activity.running_node : made, ++clock, step_number,
-             device};
+    block = {site,    size,        activity.backward ? activity.running_node : made,
+             ++clock, step_number, device};
     count(block, +1);
     if (event_log::is_on()) event_log::allocated(address_of(address), block);
     const bool ring = alarms::has_piled_up(*site, size);
@@ -218,7 +219,7 @@ std::vector<Sample> timeline() {
 
 Counters counters() {
   Locked locked(tracer_lock);
-  return {step_number, live, clock};
+  return {step_number, live, clock, last_backward};
 }
 
 }  // namespace graphtrace::tracer

@@ -65,7 +65,8 @@ std::vector<Sample> timeline();
 
 struct Counters {
   int64_t step, live;
-  uint64_t clock;  // counts allocations
+  uint64_t clock;          // counts allocations
+  uint64_t last_backward;  // the clock when backward last ran
 };
 Counters counters();
 

@@ -11,6 +11,7 @@ from graphtrace.snapshots.statements import Store
 
 SAME = "Gradients stay the same."
 UNLESS_BACKWARD = "Gradients stay the same, unless you call backward() through the stored values."
+HOOKS = {".<hooks>", "._backward_hooks", ".<post-hooks>", ".<pre-hooks>"}
 
 
 @dataclass
@@ -73,7 +74,9 @@ MECHANISMS = {
         "enter autocast once a step, inside the loop, or pass cache_enabled=False.",
         SAME,
     ),
-    entry_names.CUBLAS: Advice("torch keeps one workspace for each thread and stream. It is no leak."),
+    entry_names.CUBLAS: Advice(
+        "torch keeps one workspace for each thread and stream. It is no leak."
+    ),
     entry_names.FAILED_BACKWARD: Advice(
         "A backward pass raised, and the part of its graph that had not run is still queued.",
         "the thread's next backward pass frees it: torch.ones((), requires_grad=True).backward().",
@@ -174,20 +177,29 @@ def stuck_cycle(case: Case) -> Advice | None:
     if "saved" in case.passes:
         cause = "A pack hook returns the tensor that it was given, so a node that saves its output owns itself."
         fix = "pack tensor.detach()."
-    elif {".<hooks>", "._backward_hooks", ".<post-hooks>", ".<pre-hooks>"} & case.passes:
+    elif HOOKS & case.passes:
         cause = f"A hook refers to `{name}`, which owns that hook through its node."
-        fix = f"let the hook use a detached copy of `{name}`, or remove the hook through its handle."
+        fix = (
+            f"let the hook use a detached copy of `{name}`, or remove the hook through its handle."
+        )
     else:
         cause, fix = "These objects own each other.", f"set `{name}` to None when you are done."
-    return Advice(f"{cause} gc.collect() cannot see the whole cycle, and never frees it.", fix, SAME)
+    return Advice(
+        f"{cause} gc.collect() cannot see the whole cycle, and never frees it.", fix, SAME
+    )
 
 
 @rule
 def notebook_history(case: Case) -> Advice | None:
     reference = case.reference
-    if re.fullmatch(r"Out|_oh|_{1,3}|_\d+|_\*", reference.name) or "displayhook" in reference.expression:
+    if (
+        re.fullmatch(r"Out|_oh|_{1,3}|_\d+|_\*", reference.name)
+        or "displayhook" in reference.expression
+    ):
         return Advice("IPython keeps the result of every cell.", "run %reset -f out", SAME)
-    if re.search(r"last_(traceback|value|exc)|InteractiveTB|last_execution_result", reference.expression):
+    if re.search(
+        r"last_(traceback|value|exc)|InteractiveTB|last_execution_result", reference.expression
+    ):
         return Advice(
             "The interpreter keeps the last error's traceback, and every local of its frames.",
             "run import sys, traceback; traceback.clear_frames(sys.last_traceback)",
@@ -246,7 +258,7 @@ def hooks_pile_up(case: Case) -> Advice | None:
 
 @rule
 def optimizer_grows(case: Case) -> Advice | None:
-    if not case.piles or "param_groups" not in case.reference.expression:
+    if not case.piles or not re.search(r"param_groups|opt\w*\.state\b", case.reference.expression):
         return None
     return Advice(
         "The optimizer keeps every parameter that it was ever given, and its state.",
@@ -273,8 +285,14 @@ def sliding_window(case: Case) -> Advice | None:
     if case.kind != "graph" or case.piles or not case.chained:
         return None
     if "CopySlices" in case.passes:
-        cause = f"Writing into {case.name} adds to its graph, and overwriting a row removes nothing."
-    elif case.store and case.store.reads_itself and re.search(r"(cat|stack|roll)\(", case.store.value):
+        cause = (
+            f"Writing into {case.name} adds to its graph, and overwriting a row removes nothing."
+        )
+    elif (
+        case.store
+        and case.store.reads_itself
+        and re.search(r"(cat|stack|roll)\(", case.store.value)
+    ):
         cause = f"Each {case.name} is computed from the one before, so a row that is sliced out keeps its graph."
     else:
         return None
@@ -334,7 +352,8 @@ def one_graph(case: Case) -> Advice | None:
     if case.kind != "graph":
         return None
     return Advice(
-        f"{case.name} keeps an autograd graph" + ("." if case.is_spent else ", and all that it saved for backward."),
+        f"{case.name} keeps an autograd graph"
+        + ("." if case.is_spent else ", and all that it saved for backward."),
         "delete or detach() it once you are done; with no backward() to come, use torch.no_grad().",
         UNLESS_BACKWARD,
         case.with_value("detach"),
@@ -366,7 +385,11 @@ def tensors_pile_up(case: Case) -> Advice | None:
 def plain_reference(case: Case) -> Advice | None:
     grows = case.store and case.store.reads_itself
     return Advice(
-        f"Each {case.name} keeps all of the one before." if grows else f"{case.name} refers to this memory.",
-        "keep only the part that you still need." if grows else "delete it, or set it to None, once you are done.",
+        f"Each {case.name} keeps all of the one before."
+        if grows
+        else f"{case.name} refers to this memory.",
+        "keep only the part that you still need."
+        if grows
+        else "delete it, or set it to None, once you are done.",
         SAME,
     )

@@ -53,7 +53,9 @@ class Tables:
         heap = self.heap
         counts = heap.is_node & ~heap.is_accumulator
         joins = counts[heap.edges.source] & counts[heap.edges.target]
-        component = graph.components(len(heap), heap.edges.source[joins], heap.edges.target[joins], "weak")
+        component = graph.components(
+            len(heap), heap.edges.source[joins], heap.edges.target[joins], "weak"
+        )
         found = np.full(len(heap) + 1, -1)
         found[:-1][counts] = np.unique(component[counts], return_inverse=True)[1]
         return found
@@ -70,14 +72,20 @@ class Tables:
             packing = np.full(len(heap) + 1, -1)
             packing[tree.target[packed]] = packed
             stops = np.append(heap.is_node | is_tensor, False) | (packing >= 0)
-            above = packing[graph.nearest_marked(tree.parent, stops)[tree.parent[heap.tensors.vertex]]]
+            above = packing[
+                graph.nearest_marked(tree.parent, stops)[tree.parent[heap.tensors.vertex]]
+            ]
             edges = np.concatenate([edges, above[above >= 0]])
             tensors = np.concatenate([tensors, heap.tensors.vertex[above >= 0]])
         rows = heap.row[tensors]
         weights = heap.tensors.buffer[heap.has(Flag.PARAMETER)[heap.tensors.vertex]]
         kept = ~np.isin(heap.tensors.buffer[rows], np.append(weights, -1))
         sources = tree.source[edges[kept]]
-        return edges[kept], np.where(heap.is_node[sources], sources, tree.parent[sources]), rows[kept]
+        return (
+            edges[kept],
+            np.where(heap.is_node[sources], sources, tree.parent[sources]),
+            rows[kept],
+        )
 
     def graphs(self) -> list[Graph]:
         heap, ownership = self.heap, self.diagnosis.holdings.ownership
@@ -94,7 +102,10 @@ class Tables:
         of_buffer, buffers = pairs(self.graph_of[savers], heap.tensors.buffer[rows])
         sizes = np.bincount(of_buffer, heap.size[buffers], len(nodes))
         steps = np.bincount(pairs(ids, heap.nodes.step[heap.row[members]])[0], minlength=len(nodes))
-        found = [Graph(at, int(nodes[at]), int(sizes[at]), int(steps[at]), []) for at in range(len(nodes))]
+        found = [
+            Graph(at, int(nodes[at]), int(sizes[at]), int(steps[at]), [])
+            for at in range(len(nodes))
+        ]
         for at, group in zip(*pairs(ids, ownership.group_of[members]), strict=True):
             found[at].holders = list(dict.fromkeys(found[at].holders + self._paths(group)))
         return sorted(found, key=lambda each: (-each.saved_bytes, -each.nodes))
@@ -123,7 +134,9 @@ class Tables:
         graphs = np.full(len(heap), -1)
         _, savers, rows = self.saves
         graphs[heap.tensors.buffer[rows]] = self.graph_of[savers]
-        by_key = dict(zip(heap.nodes.key.tolist(), self.graph_of[heap.nodes.vertex].tolist(), strict=True))
+        by_key = dict(
+            zip(heap.nodes.key.tolist(), self.graph_of[heap.nodes.vertex].tolist(), strict=True)
+        )
         by_key.pop(0, None)
         return [
             Allocation(
@@ -148,7 +161,9 @@ class Tables:
 
     def _tag(self, row: int) -> Tag | None:
         buffers = self.heap.buffers
-        return self.heap.sites.tag(buffers.site.item(row), buffers.step.item(row), buffers.node.item(row))
+        return self.heap.sites.tag(
+            buffers.site.item(row), buffers.step.item(row), buffers.node.item(row)
+        )
 
     @staticmethod
     def _graph(number: int) -> int | None:

@@ -14,12 +14,16 @@ from graphtrace.snapshots.sources import Sources
 MOST_ROWS = 300
 
 
-def by_line(sites: Sites, sizes: Array, sources: Sources) -> list[dict[str, Any]]:
+def by_line(
+    sites: Sites, sizes: Array, sources: Sources, most: int = MOST_ROWS
+) -> list[dict[str, Any]]:
     """`sizes` is by site. Largest first."""
     totals: dict[tuple[str, int, str], Counter[str | None]] = defaultdict(Counter)
     for site in np.flatnonzero(sizes).tolist():
         file, line, *_ = sites.origin(site) or ("", 0)
-        totals[file, line, sites.strings[sites.rows.device[site]]][sites.op(site)] += int(sizes[site])
+        totals[file, line, sites.strings[sites.rows.device[site]]][sites.op(site)] += int(
+            sizes[site]
+        )
     return [
         {
             "file": file,
@@ -29,7 +33,7 @@ def by_line(sites: Sites, sizes: Array, sources: Sources) -> list[dict[str, Any]
             "op": ops.most_common(1)[0][0],
             "code": sources.line(file, line),
         }
-        for (file, line, device), ops in sorted(totals.items(), key=lambda e: -e[1].total())[:MOST_ROWS]
+        for (file, line, device), ops in sorted(totals.items(), key=lambda e: -e[1].total())[:most]
     ]
 
 
@@ -47,7 +51,9 @@ def by_module(sites: Sites, sizes: Array) -> list[dict[str, Any]]:
 
 def by_device_and_phase(sites: Sites) -> dict[str, dict[str, int]]:
     rows, found = sites.rows, defaultdict[str, Counter[str]](Counter)
-    for device, phase, size in zip(rows.device.tolist(), rows.phase.tolist(), rows.live_bytes.tolist(), strict=True):
+    for device, phase, size in zip(
+        rows.device.tolist(), rows.phase.tolist(), rows.live_bytes.tolist(), strict=True
+    ):
         if size:
             found[sites.strings[device]][PHASES[phase]] += size
     return {device: dict(phases) for device, phases in found.items()}

@@ -30,12 +30,12 @@ class Chain:
     def __init__(self, paths: Paths, holding: Holding, end: int, summary: str, steps: int) -> None:
         """`summary` describes the storages like `end`; `steps` is how many the nodes span."""
         self.paths, self.tree, self.heap = paths, paths.tree, paths.heap
-        self._steps = steps
         self.edges = self._route(holding, end)
         first, rest = self.edges[0], self.edges[1:]
         is_cycle = self.tree.entry_of(first) in (Entry.STUCK_CYCLE, Entry.GARBAGE)
         self.loop = loop_edges(paths, self.tree.target.item(first)) if is_cycle else []
 
+        self._steps = 0 if is_cycle else steps
         self.hops = [self._root_hop(first)]
         self.change_at = 0
         if self.loop:
@@ -43,12 +43,24 @@ class Chain:
             self.hops[-1][1] += ", back at the start"
         self._walk(rest, holding)
         if summary:
-            self.hops[-1][1] = ", ".join(filter(None, [self.hops[-1][1], summary]))
+            what = self.hops[-1][1].partition(", one of ")[0]
+            self.hops[-1][1] = ", ".join(filter(None, [what, summary]))
         if len(self.hops) > MOST_HOPS:
             keep = max(MOST_HOPS // 2, self.change_at + 1)
             skipped = self.hops[keep : -MOST_HOPS // 3]
             if skipped:
                 self.hops[keep : keep + len(skipped)] = [["…", units.counted(len(skipped), "hop")]]
+
+    @property
+    def loop_reference(self) -> int:
+        """The edge of the loop that a programmer named."""
+        tree, paths = self.tree, self.paths
+        named = [
+            e for e in self.loop if tree.link[e] == Link.ATTRIBUTE or paths.is_cell[tree.source[e]]
+        ]
+        return next(
+            (e for e in named if not paths.token(e).startswith("._")), (named or self.loop)[0]
+        )
 
     def _route(self, holding: Holding, end: int) -> list[int]:
         tree = self.tree
@@ -70,7 +82,7 @@ class Chain:
         tree, paths = self.tree, self.paths
         named = set(np.array(edges, int)[np.isin(edges, holding.edges)].tolist())
         if not named and self.loop and edges is self.loop:
-            named = {next((e for e in edges if tree.link[e] == Link.ATTRIBUTE), edges[-1])}
+            named = {self.loop_reference}
         shown = [
             edge
             for edge in edges
@@ -121,8 +133,9 @@ class Chain:
             names.append(self.heap.type_of(types[-1]))
         else:
             names = list(map(self.heap.type_of, types))
-        through = f", through {self._steps:,} steps" if self._steps > 1 else ""
-        self._steps = 0
+        through = ""
+        if self._steps > 1 and not self.heap.is_accumulator[nodes[-1]]:
+            through, self._steps = f", through {self._steps:,} steps", 0
         token = ".grad_fn" if self.tree.link[run[0]] == Link.GRAD_FN else ".next_functions"
         self.hops.append([token, " → ".join(names) + through])
 

@@ -38,7 +38,7 @@ class Diagnosis:
 
     @cached_property
     def holders(self) -> list[Finding]:
-        return largest_first([_finding(self.evidence, holding) for holding in self.holdings.all])
+        return largest_first([finding_of(self.evidence, holding) for holding in self.holdings.all])
 
     @cached_property
     def _families(self) -> Patterns:
@@ -49,50 +49,76 @@ class Diagnosis:
         return Ledger(self._families)
 
     def why(self, vertex: int) -> Finding:
-        return _finding(self.evidence, holding_of(self.holdings.ownership.patterns, vertex))
+        return finding_of(self.evidence, holding_of(self.holdings.ownership.patterns, vertex))
 
-    def grown(self, earlier: list[Ledger], by_step: bool = True) -> list[tuple[Finding, Holding, bool]]:
-        """Each holder that grew through every interval, and whether that makes it a leak."""
-        growth = Growth([*earlier, self.ledger], by_step)
-        # All that is under one root may grow by less than the smallest leak; then skip the work.
+    def grown(self, earlier: list[Ledger]) -> list["Grown"]:
+        """Each holder that has grown through every interval since the first of these ledgers."""
+        growth = Growth([*earlier, self.ledger])
         if not any(growth.grows(text) for text in self.ledger.amounts):
             return []
-        found = []
-        for holding in Holdings(Ownership(self._families, growth)).all:
-            texts = [pattern.text for pattern in holding.patterns]
-            if not growth.grows(*texts):
-                continue
-            first, *_, last = growth.series(texts)
-            size, nodes = last.bytes - first.bytes, last.nodes - first.nodes
-            only_nodes = size < SMALLEST_LEAK * (growth.steps or 1) and size < NODE_WEIGHT * nodes
-            finding = _finding(self.evidence, holding, only_nodes)
-            finding.bytes_per_second = size / growth.seconds
-            if growth.steps:
-                finding.bytes_per_step, finding.nodes_per_step = size / growth.steps, nodes / growth.steps
-            found.append((finding, holding, self._is_leak(holding, growth, nodes > 0)))
+        holdings = Holdings(Ownership(self._families, growth)).all
+        return [
+            Grown(self.evidence, each, growth) for each in holdings if growth.grows(*each.texts)
+        ]
+
+
+class Grown:
+    """A holder that grew, which is not yet to say that it leaks."""
+
+    def __init__(self, evidence: Evidence, holding: Holding, growth: Growth) -> None:
+        self.evidence, self.holding, self.growth = evidence, holding, growth
+        self.heap = heap = evidence.heap
+        self.series = growth.series(holding.texts)
+        self.buffers = heap.buffer_rows(holding.vertices)
+        self.nodes = heap.node_rows(holding.vertices[~heap.is_accumulator[holding.vertices]])
+        self.nodes_grow = self.series[-1].nodes > self.series[0].nodes
+
+    def finding(self, since: int = 0) -> Finding:
+        """With its rates from the ledger at position `since` to the last."""
+        first, last = self.growth.ledgers[since], self.growth.ledgers[-1]
+        size = self.series[-1].bytes - self.series[since].bytes
+        nodes = self.series[-1].nodes - self.series[since].nodes
+        steps = (last.step or 0) - (first.step or 0) if self.growth.has_steps else 0
+        only_nodes = size < SMALLEST_LEAK * max(steps, 1) and size < NODE_WEIGHT * nodes
+        found = finding_of(self.evidence, self.holding, only_nodes)
+        found.bytes_per_second = size / max(last.time - first.time, 1e-9)
+        if steps:
+            found.bytes_per_step, found.nodes_per_step = size / steps, nodes / steps
         return found
 
-    def _is_leak(self, holding: Holding, growth: Growth, nodes_grow: bool) -> bool:
-        heap = self.heap
-        if self.paths.tree.entry_of(int(holding.edges[0])) == Entry.GARBAGE and heap.moment.gc_enabled:
+    def is_leak(self) -> bool:
+        paths, edge = self.evidence.paths, int(self.holding.edges[0])
+        if paths.tree.entry_of(edge) == Entry.GARBAGE and self.heap.moment.gc_enabled:
             return False
-        if bound_of(self.paths, holding) and not nodes_grow:
+        if bound_of(paths, self.holding) and not self.nodes_grow:
             return False
-        if len(growth.ledgers) < 3:
-            return True
-        # What is replaced each step can be larger three times running by chance. A leak either
-        # keeps old things, or rebuilds them (by torch.cat, say) and never once shrinks.
-        buffers, nodes = heap.buffer_rows(holding.vertices), heap.node_rows(holding.vertices)
-        previous = growth.ledgers[-2]
-        if (heap.buffers.clock[buffers] <= previous.clock).sum() > (len(buffers) > 8):
-            return True
-        if len(nodes) and growth.steps:
-            return bool((heap.nodes.step[nodes[~heap.is_accumulator[heap.nodes.vertex[nodes]]]] < previous.step).any())
-        sites = heap.buffers.site[buffers]
-        return not (heap.site_rows.shrank[sites[sites >= 0]] > growth.ledgers[0].clock).any()
+        return len(self.series) < 3 or self._keeps_old_things() or self._never_shrank()
+
+    # What is replaced each step can be larger three times running by chance. A leak either keeps
+    # old things, or rebuilds them (by torch.cat, say) and never once shrinks.
+
+    def _keeps_old_things(self) -> bool:
+        heap, (*_, before, previous, _) = self.heap, self.growth.ledgers
+        if self.nodes_grow:
+            return not self.growth.has_steps or bool(
+                (heap.nodes.step[self.nodes] < previous.step).any()
+            )
+        clock = heap.buffers.clock[self.buffers]
+        is_old = (clock == 0) | (clock > before.clock) & (clock <= previous.clock)
+        return bool(
+            4 * heap.buffers.size[self.buffers[is_old]].sum()
+            > self.series[-2].bytes - self.series[-3].bytes
+        )
+
+    def _never_shrank(self) -> bool:
+        sites = self.heap.buffers.site[self.buffers]
+        shrank = self.heap.site_rows.shrank[sites[sites >= 0]]
+        return not self.nodes_grow and not (shrank > self.growth.ledgers[0].clock).any()
 
 
-def _finding(evidence: Evidence, holding: Holding, only_nodes_grow: bool | None = None) -> Finding:
+def finding_of(
+    evidence: Evidence, holding: Holding, only_nodes_grow: bool | None = None
+) -> Finding:
     heap = evidence.heap
     by_device = heap.bytes_by_device(heap.buffer_rows(holding.freed))
     freed = sum(by_device.values())

@@ -19,7 +19,9 @@ LANDMARKS = {"autocast": AUTOCAST, "cublas": CUBLAS}
 ROOT_ENTRY, NATIVE_ENTRY = 0, 1
 
 
-def name_entries(heap: Heap, entered: Array, entry: Array, parent: Array) -> tuple[list[str], Array]:
+def name_entries(
+    heap: Heap, entered: Array, entry: Array, parent: Array
+) -> tuple[list[str], Array]:
     """The names, and each entry's index among them. Entries of one shape and origin share one."""
     vertices, buffers = heap.vertices, heap.buffers
     on_top = (parent[entered] == len(heap)) & (entry != ROOT_ENTRY)
@@ -32,7 +34,13 @@ def name_entries(heap: Heap, entered: Array, entry: Array, parent: Array) -> tup
     cached_casts = _is_cached_by_autocast(heap, entered, site, size)
     facts = np.stack(
         [
-            *(entry, on_top, vertices.kind[entered], vertices.type[entered], vertices.name[entered]),
+            *(
+                entry,
+                on_top,
+                vertices.kind[entered],
+                vertices.type[entered],
+                vertices.name[entered],
+            ),
             *(site, of_largest(buffers.awaiting_stream, 0), cached_casts),
         ]
     ).astype(np.uint64)
@@ -81,6 +89,6 @@ def _name(heap: Heap, *facts: int) -> str:
         return STREAM
     if cached_by_autocast or landmark in LANDMARKS:
         return LANDMARKS.get(landmark, AUTOCAST)
-    if heap.moment.profiler_records_shapes and kind == Kind.TENSOR:
+    if heap.moment.profiler_records_shapes and kind in (Kind.TENSOR, Kind.STORAGE):
         return PROFILER
     return f"{what}{made_at} held by {NATIVE}"

@@ -6,13 +6,13 @@ import numpy as np
 
 from graphtrace import units
 from graphtrace.analysis import graph
-from graphtrace.analysis.advice import Case, advise
+from graphtrace.analysis.advice import HOOKS, Case, advise
 from graphtrace.analysis.chain import Chain, steps_spanned
 from graphtrace.analysis.finding import Explanation, Place
 from graphtrace.analysis.holdings import Holding
 from graphtrace.analysis.kept_at import Reference, find_store
 from graphtrace.analysis.origins import origins, place
-from graphtrace.analysis.paths import Paths
+from graphtrace.analysis.paths import ANY_ITEM, Paths
 from graphtrace.analysis.tree import Entry
 from graphtrace.snapshots.schema import Array, Flag, Kind, Link
 from graphtrace.snapshots.sites import Frame
@@ -38,8 +38,12 @@ class Evidence:
         return found
 
     @cached_property
+    def below_nodes(self) -> Array:
+        return self.tree.is_below(self.heap.is_node)
+
+    @cached_property
     def in_graph(self) -> Array:
-        return np.asarray(self.tree.is_below(self.heap.is_node) | (self.saving_edge[:-1] >= 0))
+        return np.asarray(self.below_nodes | (self.saving_edge[:-1] >= 0))
 
     @cached_property
     def used(self) -> Array:
@@ -56,7 +60,11 @@ class Evidence:
 
     def site_of_node(self, vertex: int) -> int:
         heap = self.heap
-        return int(heap.nodes.site[heap.row[vertex]]) if vertex < len(heap) and heap.is_node[vertex] else -1
+        return (
+            int(heap.nodes.site[heap.row[vertex]])
+            if vertex < len(heap) and heap.is_node[vertex]
+            else -1
+        )
 
 
 class Explainer:
@@ -81,7 +89,13 @@ class Explainer:
         chain = Chain(self.paths, holding, end, summary, 0 if piles else steps)
         kind = self._kind()
         reference = self._reference(chain)
-        kept = find_store(heap, reference, piles, kind == "graph", self._made_at(), self._executed())
+        passes = self._passes(chain)
+        # A hook's cycle is closed where the hook is registered.
+        is_hook_cycle = bool(chain.loop and passes & HOOKS)
+        stored = (
+            Reference(["", ".…", "._backward_hooks", ANY_ITEM], "") if is_hook_cycle else reference
+        )
+        kept = find_store(heap, stored, piles, kind == "graph", self._made_at(), self._executed())
         targets = self.tree.target[holding.edges]
         node_sites = heap.nodes.site[heap.row[self.nodes]]
         advice = advise(
@@ -89,13 +103,17 @@ class Explainer:
                 reference,
                 kind,
                 kept and kept[1],
-                self._passes(chain),
+                passes,
                 piles,
                 holds_tensors=bool((heap.vertices.kind[targets] == Kind.TENSOR).all()),
                 chained=steps > 1 or self._is_extended(kept is not None and kept[1].reads_itself),
                 is_spent=self.is_spent,
-                was_backpropagated=bool(heap.site_rows.backpropagated[node_sites[node_sites >= 0]].any()),
-                is_parameters=bool(heap.vertices.flags[targets[0]] & (Flag.MODULE | Flag.PARAMETER)),
+                was_backpropagated=bool(
+                    heap.site_rows.backpropagated[node_sites[node_sites >= 0]].any()
+                ),
+                is_parameters=bool(
+                    heap.vertices.flags[targets[0]] & (Flag.MODULE | Flag.PARAMETER)
+                ),
                 bound=bound_of(self.paths, holding),
                 cycle=self._cycle(),
                 gc_enabled=heap.moment.gc_enabled,
@@ -145,7 +163,13 @@ class Explainer:
         under_first = np.isin(self._heads(alike[:4096]), self.tree.target[holding.edges])
         choices = alike[:4096][under_first] if under_first.any() else alike
         times = f"{len(alike):,} × " if len(alike) > 1 else ""
-        return int(choices[np.argmin(self.tree.distance[choices])]), times + units.size(size)
+        # Not the newest, if that is held directly: an older one shows how the others are kept.
+        distance = self.tree.distance[choices]
+        if (is_older := distance > distance.min() + 0.5).any() and not self.evidence.below_nodes[
+            choices
+        ].all():
+            choices, distance = choices[is_older], distance[is_older]
+        return int(choices[np.argmin(distance)]), times + units.size(size)
 
     def _heads(self, vertices: Array) -> Array:
         if len(self.holding.paths) == 1:
@@ -176,13 +200,10 @@ class Explainer:
         """For a cycle, the named reference in its loop."""
         tree, paths, edges = self.tree, self.paths, self.holding.edges
         if chain.loop:
-            named = [e for e in chain.loop if tree.link[e] == Link.ATTRIBUTE or paths.is_cell[tree.source[e]]]
-            public = [e for e in named if not paths.token(e).startswith("._")]
-            edges = np.array((public or named or chain.loop)[:1])
+            edges = np.array([chain.loop_reference])
         tokens = paths.tokens(edges)
         if chain.loop and not paths.is_cell[tree.source[edges[0]]]:
-            tokens.insert(1, "")  # an attribute of some object, not a variable
-            tokens.insert(1, ".…")
+            tokens.insert(1, ".…")  # an attribute of some object, not a variable
         return Reference(tokens, self._owner_type(int(edges[0])))
 
     def _owner_type(self, edge: int) -> str:
@@ -194,7 +215,9 @@ class Explainer:
                 break
             found |= tree.link[each] == Link.ATTRIBUTE
             name = self.heap.type_of(source)
-            is_part = self.paths.is_silent[tree.parent_edge[source]] and not self.heap.is_node[source]
+            is_part = (
+                self.paths.is_silent[tree.parent_edge[source]] and not self.heap.is_node[source]
+            )
             if name == "_lru_cache_wrapper" or found and (not is_part or name.endswith("Backward")):
                 return name
         return ""
@@ -216,8 +239,12 @@ class Explainer:
 
     def _executed(self) -> set[Frame]:
         heap = self.heap
-        sites = np.concatenate([heap.buffers.site[heap.row[self.buffers]], heap.nodes.site[heap.row[self.nodes]]])
-        return {frame for site in graph.distinct(sites).tolist() for frame in heap.sites.stack(site)}
+        sites = np.concatenate(
+            [heap.buffers.site[heap.row[self.buffers]], heap.nodes.site[heap.row[self.nodes]]]
+        )
+        return {
+            frame for site in graph.distinct(sites).tolist() for frame in heap.sites.stack(site)
+        }
 
     def _saved_at(self, chain: Chain, end: int) -> Place | None:
         saving = [edge for edge in chain.edges[-16:] if self.tree.link[edge] == Link.SAVED]

@@ -49,7 +49,9 @@ def reachable(size: int, sources: Array, targets: Array, starts: Array) -> Array
     reached = np.zeros(size + 1, bool)
     if len(starts):
         hub = np.full(len(starts), size, sources.dtype)
-        matrix = _matrix(size + 1, np.concatenate([sources, hub]), np.concatenate([targets, starts]))
+        matrix = _matrix(
+            size + 1, np.concatenate([sources, hub]), np.concatenate([targets, starts])
+        )
         reached[csgraph.breadth_first_order(matrix, size, return_predecessors=False)] = True
     return reached[:size]
 

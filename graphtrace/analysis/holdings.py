@@ -26,6 +26,10 @@ class Holding:
     exact: bool = True
     subject: int | None = None  # the vertex that why() was asked about
 
+    @property
+    def texts(self) -> list[str]:
+        return [pattern.text for pattern in self.patterns]
+
 
 class Holdings:
     def __init__(self, ownership: Ownership) -> None:
@@ -68,9 +72,18 @@ class Holdings:
         stuck = stuck[np.isin(ownership.group_of[self.tree.target[stuck]], share.groups)]
         if len(stuck):
             add_breakers(self.paths, holding, stuck)
+            self._lead_with_breaker(holding, len(share.anchors))
         if len(stuck) or any(map(self._names_more, share.anchors)):
             holding.freed = freed_by(self.paths, holding.paths)
         return holding
+
+    def _lead_with_breaker(self, holding: Holding, first_breaker: int) -> None:
+        """If breaking the cycle alone frees most of the memory, that is the change to make."""
+        for path in holding.paths[first_breaker:][:1]:
+            edges = self.paths.resolve(path)
+            weight = self.heap.weight
+            if 2 * weight[self.tree.freed(edges)].sum() > weight[holding.vertices].sum():
+                holding.paths, holding.edges = list(dict.fromkeys([path, *holding.paths])), edges
 
     def _names_more(self, anchor: int) -> bool:
         """A wildcard or a function's name can also match references that have a better name."""
@@ -123,22 +136,37 @@ def holding_of(patterns: Patterns, subject: int) -> Holding:
     is_named &= (tree.link < Link.GRAD_FN) | (tree.link == Link.ENTRY)
 
     unnamed = counts & ~is_named
-    inside = graph.reachable(len(heap), tree.target[unnamed], tree.source[unnamed], np.array([subject]))
-    edges = np.flatnonzero(counts & is_named & inside[tree.target] & ~np.append(inside, False)[tree.source])
+    inside = graph.reachable(
+        len(heap), tree.target[unnamed], tree.source[unnamed], np.array([subject])
+    )
+    edges = np.flatnonzero(
+        counts & is_named & inside[tree.target] & ~np.append(inside, False)[tree.source]
+    )
     if not len(edges):  # only the call to why() holds it
         edges = tree.parent_edge[subject : subject + 1]
-    edges = edges[np.argsort(tree.distance[tree.target[edges]] + tree.distance[tree.source[edges]], kind="stable")]
+    edges = edges[
+        np.argsort(
+            tree.distance[tree.target[edges]] + tree.distance[tree.source[edges]], kind="stable"
+        )
+    ]
     ids = patterns.of_edges(edges)
     groups = graph.Groups(ids, len(patterns.all))
     order = list(dict.fromkeys(ids.tolist()))
     texts = ["".join(paths.tokens(edges[groups.of([at])])) for at in order]
     holding = Holding(
-        texts, edges[ids == ids[0]], patterns.all[order[0]].text, edges[:0], edges[:0], subject=subject
+        texts,
+        edges[ids == ids[0]],
+        patterns.all[order[0]].text,
+        edges[:0],
+        edges[:0],
+        subject=subject,
     )
     if tree.entry_of(int(edges[0])) not in (Entry.STUCK_CYCLE, Entry.GARBAGE):
         inner = np.flatnonzero(inside[heap.edges.source] & inside[heap.edges.target])
         add_breakers(paths, holding, freeing.cycles(heap, inner)[2])
     ours = np.flatnonzero(np.append(is_ours, False)[tree.source] & (tree.target == subject))
-    holding.vertices = holding.freed = tree.freed(np.concatenate([ours, *map(paths.resolve, holding.paths)]))
+    holding.vertices = holding.freed = tree.freed(
+        np.concatenate([ours, *map(paths.resolve, holding.paths)])
+    )
     holding.exact = heap.moment.settled and not heap.vertices.unseen[inside].any()
     return holding

@@ -16,7 +16,8 @@ class Reference:
     """A path as source code would write it: the last name, and the subscripts after that."""
 
     def __init__(self, tokens: list[str], owner_type: str) -> None:
-        if tokens[1:2] == [""]:  # a closure's cell
+        self.is_cell = tokens[1:2] == [""]
+        if self.is_cell:
             scope, _, variable = tokens[0].rpartition(".")
             tokens = [scope, f".{variable}", *tokens[2:]]
         if owner_type.endswith("Queue") and ".queue" in tokens:
@@ -96,6 +97,7 @@ def _in_scope(heap: Heap, file: str, store: Store, reference: Reference, has_run
         return True
     if not reference.is_variable:
         is_other_class = bool(store.classes) and reference.owner_type not in store.classes
+        is_other_class &= "Script" not in reference.owner_type  # which hides the class that it had
         return store.scope == "." and (not is_other_class or has_run and store.how == "register")
     module = reference.root.removesuffix(f".{_scope(reference)}")
     if store.scope == ".":  # module.name, from another file
@@ -104,4 +106,6 @@ def _in_scope(heap: Heap, file: str, store: Store, reference: Reference, has_run
         return True
     is_mutation = bool(store.subscripts) and not store.scope  # of a name imported from there
     in_module = heap.moment.files.get(module, file) == file
-    return store.scope == _scope(reference) and (in_module or is_mutation and has_run)
+    # A closure two functions deep knows only the inner one's name.
+    is_outer = bool(store.scope) and _scope(reference).startswith(store.scope) and reference.is_cell
+    return (store.scope == _scope(reference) or is_outer) and (in_module or is_mutation and has_run)

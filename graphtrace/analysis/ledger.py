@@ -62,12 +62,11 @@ def _shape(text: str) -> str:
 class Growth:
     """Ledgers in order, the last being that of the snapshot under analysis."""
 
-    def __init__(self, ledgers: list[Ledger], by_step: bool = True) -> None:
+    def __init__(self, ledgers: list[Ledger]) -> None:
         self.ledgers = ledgers
         gaps = [(later.step or 0) - (earlier.step or 0) for earlier, later in pairwise(ledgers)]
-        self._gaps = gaps if by_step and min(gaps) > 0 else [1] * len(gaps)
-        self.steps = sum(gaps) if self._gaps is gaps else None
-        self.seconds = max(ledgers[-1].time - ledgers[0].time, 1e-9)
+        self.has_steps = min(gaps) > 0
+        self._gaps = gaps if self.has_steps else [1] * len(gaps)
 
     def series(self, texts: Iterable[str]) -> list[Amount]:
         unique = set(texts)

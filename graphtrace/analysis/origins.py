@@ -12,7 +12,7 @@ from graphtrace.snapshots.sites import Frame
 from graphtrace.snapshots.sources import Sources
 
 MOST_ORIGINS = 10
-LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
+LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?=\.|$)")
 
 
 def place(sources: Sources, frame: Frame | None) -> Place | None:
@@ -24,8 +24,9 @@ def common_module(weights: dict[str, int]) -> str | None:
     families: dict[str, Counter[str]] = defaultdict(Counter)
     for module, weight in weights.items():
         families[LAYER_NUMBER.sub("*", module)][module] += weight
-    family = max(families, key=lambda name: families[name].total(), default=None)
-    return family if family is None or len(families[family]) > 1 else next(iter(families[family]))
+    family = max(families, key=lambda name: families[name].total())
+    (heaviest, weight), *_ = families[family].most_common()
+    return (heaviest if 2 * weight > families[family].total() else family) or None
 
 
 def origins(heap: Heap, vertices: Array, by_nodes: bool) -> list[Place]:
@@ -48,10 +49,15 @@ def origins(heap: Heap, vertices: Array, by_nodes: bool) -> list[Place]:
     def describe(file: str, line: int, rows: list[int]) -> Place:
         ops: Counter[str | None] = Counter()
         modules: Counter[str] = Counter()
+        classes: dict[str, str | None] = {}
         for at in rows:
             ops[heap.sites.op(sites[at]) or heap.strings[node_type[at]] or None] += first[at]
-            if module := heap.sites.module(sites[at]):
-                modules[module] += first[at]
+            modules[heap.sites.module(sites[at]) or ""] += first[at]
+            classes[heap.sites.module(sites[at]) or ""] = heap.sites.module_class(sites[at])
+        module = common_module(modules)
+        kinds = {
+            kind for name, kind in classes.items() if module in (name, LAYER_NUMBER.sub("*", name))
+        }
         heaviest = int(sites[max(rows, key=first.__getitem__)])
         return {
             "file": file,
@@ -59,7 +65,8 @@ def origins(heap: Heap, vertices: Array, by_nodes: bool) -> list[Place]:
             "op": ops.most_common(1)[0][0],
             "bytes": int(sizes[rows].sum()),
             "nodes": int(counts[rows].sum()),
-            "module": common_module(modules),
+            "module": module,
+            "module_class": kinds.pop() if len(kinds) == 1 else None,
             "code": heap.sources.line(file, line),
             "stack": list(map(str, heap.sites.origin_stack(heaviest))),
             "sites": sites[rows],

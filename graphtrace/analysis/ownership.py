@@ -11,7 +11,7 @@ from graphtrace.analysis import freeing, graph
 from graphtrace.analysis.anchors import Anchors
 from graphtrace.analysis.entry_names import NATIVE
 from graphtrace.analysis.ledger import Growth
-from graphtrace.analysis.patterns import Patterns
+from graphtrace.analysis.patterns import Pattern, Patterns
 from graphtrace.snapshots.schema import Array, Link
 
 SCALAR_BYTES = 64
@@ -47,7 +47,9 @@ class Ownership:
         owning = ~interior[tree.target] & (~is_garbage[tree.source] | is_garbage[tree.target])
         self._inner = np.flatnonzero(owning & ~interior[tree.source])
         self._anchor_edges = np.flatnonzero(owning & interior[tree.source])
-        ids, self._edge_anchor = np.unique(patterns.of_edges(self._anchor_edges), return_inverse=True)
+        ids, self._edge_anchor = np.unique(
+            patterns.of_edges(self._anchor_edges), return_inverse=True
+        )
         self.anchors = [patterns.all[at] for at in ids.tolist()]
         self._edges = graph.Groups(self._edge_anchor, len(ids))
 
@@ -61,7 +63,9 @@ class Ownership:
         self.group_of = self._group_vertices()
         self._below = graph.Groups(self.anchor_of, len(ids) + 1)
         self._members = graph.Groups(self.group_of, len(ids) + 1 + len(self.owners))
-        self._group_weight = np.bincount(self.group_of, heap.weight, len(ids) + 1 + len(self.owners))
+        self._group_weight = np.bincount(
+            self.group_of, heap.weight, len(ids) + 1 + len(self.owners)
+        )
 
     def edges_of(self, anchor: int) -> Array:
         return np.asarray(self._anchor_edges[self._edges.of([anchor])])
@@ -97,7 +101,9 @@ class Ownership:
         # Owners can change only where edges join, so work on the stretches between joins.
         from_shared = np.append(shared[source], np.zeros(len(self._anchor_edges), bool))
         is_head = np.append(shared & (np.bincount(into, minlength=size) > 1), False)
-        region = (np.cumsum(is_head) - 1)[graph.nearest_marked(tree.parent, is_head | ~np.append(shared, False))]
+        region = (np.cumsum(is_head) - 1)[
+            graph.nearest_marked(tree.parent, is_head | ~np.append(shared, False))
+        ]
         count = int(is_head.sum())
         own = [0] * count
         seeds = shared[into] & ~from_shared
@@ -117,9 +123,12 @@ class Ownership:
         weights: dict[int, dict[int, float]] = defaultdict(dict)  # by anchor, then by shared group
         shared = np.flatnonzero((self.group_of >= first_shared) & (self.heap.weight > 0))
         keys, index = np.unique(
-            self.anchor_of[shared].astype(np.int64) << 32 | self.group_of[shared], return_inverse=True
+            self.anchor_of[shared].astype(np.int64) << 32 | self.group_of[shared],
+            return_inverse=True,
         )
-        for key, weight in zip(keys.tolist(), np.bincount(index, self.heap.weight[shared]), strict=True):
+        for key, weight in zip(
+            keys.tolist(), np.bincount(index, self.heap.weight[shared]), strict=True
+        ):
             weights[key >> 32][key & 0xFFFFFFFF] = weight
 
         def priority(anchor: int) -> tuple[bool, int]:
@@ -142,6 +151,9 @@ class Ownership:
 
     def _with_co_owners(self, anchor: int, weights: dict[int, float], taken: set[int]) -> list[int]:
         anchors, freed = {anchor: None}, self._group_weight[anchor]
+        if variable := self._variable_with_gradient_graphs(anchor):
+            siblings = self._gradient_graphs[variable]
+            anchors.update({other: None for other in siblings if other not in taken})
         for group in sorted(weights, key=weights.__getitem__, reverse=True):
             if 2 * freed > self.anchors[anchor].weight:
                 break
@@ -150,6 +162,22 @@ class Ownership:
                 anchors.update(dict.fromkeys(others))
                 freed += weights[group]
         return list(anchors)
+
+    @cached_property
+    def _gradient_graphs(self) -> dict[Pattern | None, list[int]]:
+        """One create_graph=True leaves a graph in every .grad of a model. That is one finding."""
+        found = defaultdict(list)
+        for anchor in range(len(self.anchors)):
+            found[self._variable_with_gradient_graphs(anchor)].append(anchor)
+        return found
+
+    def _variable_with_gradient_graphs(self, anchor: int) -> Pattern | None:
+        pattern = self.anchors[anchor]
+        if not pattern.nodes or not pattern.text.endswith(".grad"):
+            return None
+        while pattern.parent and pattern.parent.link < Link.ENTRY:
+            pattern = pattern.parent
+        return pattern
 
     def _may_join(self, other: int, anchor: int) -> bool:
         pattern, joining = self.anchors[anchor], self.anchors[other]

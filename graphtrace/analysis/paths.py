@@ -81,7 +81,9 @@ class Paths:
     def resolve(self, path: str) -> Array:
         """The edges that a path names: its last reference, under each match of its wildcards."""
         if not isinstance(path, str):
-            raise TypeError(f"a path is a string such as 'train.history', not {type(path).__name__}")
+            raise TypeError(
+                f"a path is a string such as 'train.history', not {type(path).__name__}"
+            )
         found = [self._whole_paths.get(path, np.zeros(0, np.int64))]
         furthest = [""]
         starts = [
@@ -110,7 +112,9 @@ class Paths:
 
     def _through_cells(self, edges: Array) -> Array:
         to_cell = self.is_cell[self.tree.target[edges]]
-        return np.concatenate([edges[~to_cell], self.tree.out_edges(self.tree.target[edges[to_cell]])])
+        return np.concatenate(
+            [edges[~to_cell], self.tree.out_edges(self.tree.target[edges[to_cell]])]
+        )
 
     def _own_edges(self, vertices: Array) -> Array:
         found = []
@@ -153,7 +157,8 @@ class Paths:
         tree = self.tree
         values = tree.out_edges(np.flatnonzero(self.is_cell))
         entries = tree.first_entry + np.flatnonzero(
-            (tree.entry != Entry.ROOT) | (self.heap.vertices.kind[tree.entered] == Kind.BACKWARD_QUEUE)
+            (tree.entry != Entry.ROOT)
+            | (self.heap.vertices.kind[tree.entered] == Kind.BACKWARD_QUEUE)
         )
         names = np.concatenate([self.heap.vertices.name[tree.source[values]], tree.label[entries]])
         return self._by_text(names, np.concatenate([values, entries]))

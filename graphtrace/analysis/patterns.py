@@ -71,7 +71,9 @@ class Patterns:
         keys = parents[heads].astype(np.int64) << 36 | tokens[heads]
         _, first, index = np.unique(keys, return_index=True, return_inverse=True)
         first = heads[first]
-        examples = zip(parents[first].tolist(), tokens[first].tolist(), edges[first].tolist(), strict=True)
+        examples = zip(
+            parents[first].tolist(), tokens[first].tolist(), edges[first].tolist(), strict=True
+        )
         ids = np.array([self._child(*example).id for example in examples], np.int32)
         return np.asarray(ids[index][np.cumsum(is_head) - 1])
 
@@ -84,7 +86,9 @@ class Patterns:
         if families:
             self._fold_families(tokens)
         restarting = np.flatnonzero(self.paths.restarts[tree.target[: tree.first_entry]])
-        tokens[restarting] = RESTART << 32 | self.heap.vertices.name[tree.target[restarting]].astype(np.int64)
+        tokens[restarting] = RESTART << 32 | self.heap.vertices.name[
+            tree.target[restarting]
+        ].astype(np.int64)
         return np.asarray(tokens)
 
     def _fold_families(self, tokens: Array) -> None:

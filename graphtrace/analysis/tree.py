@@ -36,9 +36,18 @@ LINK_COSTS = {
     Link.DATA: 1,
     Link.PART: 50,
 }
-AUTHOR_COSTS = np.array([0, 1000, 1200, 600])  # our own frames hold the user's step function
+AUTHOR_COSTS = np.array([0, 1000, 1200, 150])  # our own frames hold the user's step function
 ENTRY_COST = 1e9
-PLUMBING_TYPES = {"dict", "OrderedDict", "list", "tuple", "function", "method", "frame", "traceback"}
+PLUMBING_TYPES = {
+    "dict",
+    "OrderedDict",
+    "list",
+    "tuple",
+    "function",
+    "method",
+    "frame",
+    "traceback",
+}
 
 
 class Tree:
@@ -81,7 +90,9 @@ class Tree:
 
     def is_below(self, marked: Array) -> Array:
         """A mask of the marked vertices and their descendants."""
-        return np.asarray(graph.nearest_marked(self.parent, np.append(marked, False)) != self.top)[:-1]
+        return np.asarray(graph.nearest_marked(self.parent, np.append(marked, False)) != self.top)[
+            :-1
+        ]
 
     def freed(self, dropped: Array) -> Array:
         """The vertices that die if these edges go and the collector then runs."""
@@ -129,7 +140,10 @@ class Tree:
         by_name[edges.source[looping[named]]] = True
         types, type_index = np.unique(heap.vertices.type[members], return_inverse=True)
         names = [heap.strings[each] for each in types]
-        rank = [(name in PLUMBING_TYPES) * 2 + zlib.crc32(ascii(name).encode()) / 2**32 for name in names]
+        rank = [
+            (name in PLUMBING_TYPES) * 2 + zlib.crc32(ascii(name).encode()) / 2**32
+            for name in names
+        ]
         return np.asarray(np.array(rank)[type_index] + 4 * ~by_name[members])
 
     def _costs(self) -> Array:

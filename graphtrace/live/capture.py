@@ -7,6 +7,7 @@ import os
 import queue
 import sys
 import time
+import traceback
 import types
 from typing import Any
 
@@ -17,25 +18,42 @@ from graphtrace.live import cuda, module_names
 from graphtrace.live.columns import read_sites
 from graphtrace.native.loader import extension
 from graphtrace.snapshots.heap import Heap, Moment
-from graphtrace.snapshots.schema import Array, Author, Buffers, Edges, Kind, Nodes, Tensors, Vertices
+from graphtrace.snapshots.schema import (
+    Array,
+    Author,
+    Buffers,
+    Edges,
+    Kind,
+    Nodes,
+    Tensors,
+    Vertices,
+)
 from graphtrace.snapshots.sources import Sources
 
 _Profiler = torch.autograd.profiler.profile
-_INSPECTED = (torch.nn.Module, collections.deque, functools._lru_cache_wrapper, queue.Queue, _Profiler)
+_INSPECTED = (
+    torch.nn.Module,
+    collections.deque,
+    functools._lru_cache_wrapper,
+    queue.Queue,
+    _Profiler,
+)
 
 
-def capture(subject: object = None) -> Heap:
-    """`subject` is kept in the heap even if it leads to no tensor."""
+def capture(subject: object = None, error: BaseException | None = None) -> Heap:
+    """Keeps `subject` even if it leads to no tensor, and takes `error`'s frames as still running."""
     native = extension()
-    columns = native.capture(cuda.can_list_blocks(), subject)
-    step, _, clock = native.counters()
+    columns = native.capture(cuda.can_list_blocks(), subject, _frames_of(error))
+    step, _, clock, _ = native.counters()
     moment = Moment(time.time(), step or None, clock, gc.isenabled(), columns["settled"])
     moment.timeline = [list(point) for point in native.timeline()]
     moment.files = _user_modules()
     if note := cuda.note():
         moment.notes.append(note)
     if not moment.settled:
-        moment.notes.append("another thread kept running during the capture: bytes are lower bounds")
+        moment.notes.append(
+            "another thread kept running during the capture: bytes are lower bounds"
+        )
 
     bounds = _inspect(moment)
     sites = read_sites(columns, name_modules=False)  # _inspect() has just scanned them
@@ -54,13 +72,29 @@ def capture(subject: object = None) -> Heap:
     )
 
 
+def _frames_of(error: BaseException | None) -> list[types.FrameType]:
+    return [frame for each in causes(error) for frame, _ in traceback.walk_tb(each.__traceback__)]
+
+
+def causes(error: BaseException | None) -> list[BaseException]:
+    found: dict[int, BaseException] = {}
+    while error is not None and id(error) not in found:
+        found[id(error)] = error
+        error = error.__context__ if error.__cause__ is None else error.__cause__
+    return list(found.values())
+
+
 def vertex_of(heap: Heap, subject: object) -> int | None:
     """Addresses are reused, so the type must match too, and a tensor's memory."""
     name = vars(type)["__name__"].__get__(type(subject))
     for vertex in np.flatnonzero(heap.vertices.address == id(subject)).tolist():
         if heap.vertices.kind[vertex] == Kind.TENSOR and issubclass(type(subject), torch.Tensor):
             buffer = heap.tensors.buffer[heap.row[vertex]]
-            offset = extension().data_address(subject) - heap.buffers.address[heap.row[buffer]] if buffer >= 0 else 0
+            offset = (
+                extension().data_address(subject) - heap.buffers.address[heap.row[buffer]]
+                if buffer >= 0
+                else 0
+            )
             if buffer >= 0 and not 0 <= offset <= heap.size[buffer]:
                 return None
         if heap.type_of(vertex) == name.rpartition(".")[2]:

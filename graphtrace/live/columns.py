@@ -25,11 +25,11 @@ def read_sites(columns: dict[str, Any], name_modules: bool = True) -> Sites:
         ids = [added.setdefault(text, len(strings) + len(added)) for text in texts]
         return np.array(ids, np.int32)
 
-    modules = (sites.pop(name).tolist() for name in ("module_address", "module_type", "module_class"))
+    modules = (sites.pop("module_address"), sites.pop("module_type"), sites["module_class"])
     scanned: list[bool] = [] if name_modules else [True]
     sites["module"] = column(
         (module_path(address, kind, scanned) if address else None) or strings[name]
-        for address, kind, name in zip(*modules, strict=True)
+        for address, kind, name in zip(*(each.tolist() for each in modules), strict=True)
     )
     sites["op"] = column(_op_name(strings[op]) for op in sites["op"].tolist())
     sites["device"] = column(map(device_name, sites["device"].tolist()))

@@ -52,4 +52,8 @@ def _why_no_hooks() -> str:
 
 
 def note() -> str | None:
-    return f"CUDA holders are found, but not the lines that allocated: {_missing}" if _missing else None
+    return (
+        f"CUDA holders are found, but not the lines that allocated: {_missing}"
+        if _missing
+        else None
+    )

@@ -37,7 +37,9 @@ def start(deep: bool = False) -> None:
     with _State.lock:
         if not _State.depths:
             if not native.install():
-                print("graphtrace: this torch build hides its autograd nodes' lines", file=sys.stderr)
+                print(
+                    "graphtrace: this torch build hides its autograd nodes' lines", file=sys.stderr
+                )
             _State.optimizer, _State.marked_by_hand = (lambda: None), False
             _State.optimizer_hook = register_optimizer_step_post_hook(_after_optimizer_step)
             native.start()

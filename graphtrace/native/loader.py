@@ -56,6 +56,8 @@ def _load() -> "Extension":
             "deque": collections.deque,
             "lru_cache": functools._lru_cache_wrapper,
             "local": _thread._local,
+            "optimizer": torch.optim.Optimizer,
+            "saved_tensor": torch._C._autograd.SavedTensor,
         },
         [getattr(torch._C, name) for name in handles],
         torch.nn.Module._wrapped_call_impl.__code__,

@@ -7,7 +7,7 @@ from typing import Any
 from graphtrace.analysis import breakdown
 from graphtrace.analysis.diagnosis import Diagnosis, largest_first
 from graphtrace.analysis.finding import Finding
-from graphtrace.reports import html, text
+from graphtrace.reports import html, text, wording
 from graphtrace.reports.table import Table
 
 FORMAT, VERSION = "graphtrace-report", 1
@@ -31,10 +31,16 @@ class Report:
     processes: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
-    def of(cls, diagnosis: Diagnosis, leaks: list[Finding], measured: str | None) -> "Report":
+    def of(
+        cls,
+        diagnosis: Diagnosis,
+        leaks: list[Finding],
+        measured: str | None,
+        most: int = MOST_HOLDERS,
+    ) -> "Report":
         heap, holders = diagnosis.heap, diagnosis.holders
         sizes = breakdown.site_sizes(heap)
-        shown = sorted(holders, key=lambda each: -each.bytes - each.shared_bytes)[:MOST_HOLDERS]
+        shown = wording.by_size_held(holders)[:most]
         return cls(
             Table(largest_first(leaks)),
             Table(largest_first(shown)),
@@ -48,7 +54,9 @@ class Report:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        findings = {name: [each.to_dict() for each in getattr(self, name)] for name in ("leaks", "holders")}
+        findings = {
+            name: [each.to_dict() for each in getattr(self, name)] for name in ("leaks", "holders")
+        }
         return {"format": FORMAT, "version": VERSION, **vars(self), **findings}
 
     @classmethod

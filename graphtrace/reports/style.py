@@ -13,7 +13,11 @@ def wants_colour(stream: IO[str]) -> bool:
 
 def printable(text: str) -> str:
     """Names, keys and source lines are the user's data: none of it may steer the terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return (
+        text
+        if text.isprintable()
+        else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    )
 
 
 def location(file: str, line: int) -> str:
@@ -32,7 +36,9 @@ class Page:
         self._lines.append("".join(map(self._styled, pieces)).rstrip())
 
     def paragraph(self, text: str, indent: int = 2, style: str = "") -> None:
-        for line in textwrap.wrap(printable(text), WIDTH - indent, break_long_words=False, break_on_hyphens=False):
+        for line in textwrap.wrap(
+            printable(text), WIDTH - indent, break_long_words=False, break_on_hyphens=False
+        ):
             self.line(" " * indent, (line, style))
 
     def gap(self) -> None:
@@ -43,13 +49,18 @@ class Page:
         rows = [list(map(printable, row)) for row in rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for row in rows:
-            cells = (c.rjust(w) if at in right else c.ljust(min(w, 48)) for at, (c, w) in enumerate(zip(row, widths, strict=True)))
+            cells = (
+                c.rjust(w) if at in right else c.ljust(min(w, 48))
+                for at, (c, w) in enumerate(zip(row, widths, strict=True))
+            )
             self.line("  " + "  ".join(cells))
 
     def _styled(self, piece: str | tuple[str, str]) -> str:
         text, style = (piece, "") if isinstance(piece, str) else piece
         text = printable(text)
-        return f"\x1b[{self.STYLES[style]}m{text}\x1b[0m" if self._colour and style and text else text
+        return (
+            f"\x1b[{self.STYLES[style]}m{text}\x1b[0m" if self._colour and style and text else text
+        )
 
     def __str__(self) -> str:
         return "\n".join(self._lines).rstrip()

@@ -14,8 +14,12 @@ class Table(list[Row]):
 
 
 def _flat(row: Any) -> dict[str, Any]:
-    fields = dict(row if isinstance(row, dict) else row.to_dict() if hasattr(row, "to_dict") else vars(row))
+    fields = dict(
+        row if isinstance(row, dict) else row.to_dict() if hasattr(row, "to_dict") else vars(row)
+    )
     if "tag" in fields:
         tag = fields.pop("tag")
-        fields |= {name: tag and tag[name] for name in ("op", "file", "line", "module", "phase", "step")}
+        fields |= {
+            name: tag and tag[name] for name in ("op", "file", "line", "module", "phase", "step")
+        }
     return fields

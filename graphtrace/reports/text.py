@@ -28,11 +28,11 @@ def render(report: "Report", colour: bool = False) -> str:
         _finding(page, leak, f"Leak {number} of {len(report.leaks)}{where}: ")
     page.paragraph(wording.verdict(report), indent=0, style="title")
     _holders(page, report)
-    if not report.holders:
+    if not report.holders or not all(process["finished"] for process in report.processes):
         _lines(page, "Live bytes by line", report.by_line)
     elif not report.leaks and (report.measured is None or report.out_of_memory):
         page.gap()
-        _finding(page, max(report.holders, key=_held), "Largest holder: ")
+        _finding(page, wording.by_size_held(report.holders)[0], "Largest holder: ")
     page.gap()
     for note in report.notes:
         page.paragraph(f"Note: {note}.", indent=0, style="faint")
@@ -47,11 +47,14 @@ def render_finding(finding: Finding, prefix: str = "", colour: bool = False) -> 
 
 def _finding(page: Page, finding: Finding, prefix: str) -> None:
     told = finding.explanation
-    page.line((prefix, "bad" if prefix.startswith("Leak") else "title"), (wording.headline(finding), "title"))
+    page.line(
+        (prefix, "bad" if prefix.startswith("Leak") else "title"),
+        (wording.headline(finding), "title"),
+    )
     page.gap()
     leads = ["  " + ("   " * min(at - 1, 12) + "└─ " if at else "") for at in range(len(told.hops))]
     names = [printable(name) for name, _ in told.hops]
-    column = min(56, max(len(a + b) for a, b, hop in zip(leads, names, told.hops, strict=True) if hop[1] or a == leads[0]))
+    column = min(56, max((len(leads[at] + names[at]) for at in range(1, len(names))), default=0))
     for at, (lead, name, (_, what)) in enumerate(zip(leads, names, told.hops, strict=True)):
         marked = at == told.change_at and at > 0
         padding = " " * max(2, column + 2 - len(lead + name))
@@ -71,13 +74,9 @@ def _finding(page: Page, finding: Finding, prefix: str) -> None:
     page.gap()
 
 
-def _held(finding: Finding) -> int:
-    return finding.bytes + finding.shared_bytes
-
-
 def _holders(page: Page, report: "Report") -> None:
     rows = []
-    for holder in sorted(report.holders, key=_held, reverse=True)[:MOST_HOLDERS]:
+    for holder in wording.by_size_held(report.holders)[:MOST_HOLDERS]:
         remarks = []
         if len(holder.paths) > 1:
             remarks.append(f"with {wording.listed(holder.paths[1:], quote='')}")
@@ -85,7 +84,14 @@ def _holders(page: Page, report: "Report") -> None:
             remarks.append(f"shared with {wording.listed(holder.shared_with, quote='')}")
         if holder.bound:
             remarks.append(f"at most {holder.bound:,} items")
-        rows.append([units.size(_held(holder)), holder.kind, holder.paths[0], "; ".join(remarks)])
+        rows.append(
+            [
+                units.size(holder.bytes + holder.shared_bytes),
+                holder.kind,
+                holder.paths[0],
+                "; ".join(remarks),
+            ]
+        )
     if rows:
         page.gap()
         page.line(("Largest holders", "title"))
@@ -98,7 +104,12 @@ def _lines(page: Page, title: str, lines: list[dict[str, Any]]) -> None:
         page.line((title, "title"))
         page.table(
             [
-                [units.size(row["bytes"]), row["device"], location(row["file"], row["line"]), row["code"]]
+                [
+                    units.size(row["bytes"]),
+                    row["device"],
+                    location(row["file"], row["line"]),
+                    row["code"],
+                ]
                 for row in lines[:MOST_LINES]
             ]
         )

@@ -25,7 +25,7 @@ def by_device(sizes: dict[str, int]) -> str:
 
 def headline(finding: Finding) -> str:
     what = {"graph": "autograd graphs", "view": "buffers behind small views", "tensor": "tensors"}
-    what["cycle"] = "unreachable objects"
+    what["cycle"] = "itself"
     held = by_device(finding.bytes_by_device) or units.counted(finding.nodes, "node")
     if finding.shared_bytes > finding.bytes:
         held = f"{units.size(finding.bytes + finding.shared_bytes)}, shared"
@@ -48,14 +48,26 @@ def on_ranks(ranks: list[int], everyone: list[int]) -> str:
 
 
 def frees(finding: Finding) -> str:
-    amount = units.size(finding.bytes) + (f" and {units.counted(finding.nodes, 'node')}" if finding.nodes else "")
-    action = "Breaking the cycles" if finding.kind == "cycle" else f"Dropping {listed(finding.paths)}"
+    amount = units.size(finding.bytes) + (
+        f" and {units.counted(finding.nodes, 'node')}" if finding.nodes else ""
+    )
+    action = (
+        "Breaking the cycles" if finding.kind == "cycle" else f"Dropping {listed(finding.paths)}"
+    )
     sentence = f"{action} frees {'' if finding.exact else 'at least '}{amount}."
     if finding.shared_bytes and finding.shared_with:
         sentence += f" Another {units.size(finding.shared_bytes)} is also held by {listed(finding.shared_with)}."
-    if finding.seconds_left is not None:
-        sentence += f" At this rate, memory runs out in about {units.duration(finding.seconds_left)}."
-    return sentence
+    return sentence + time_left(finding)
+
+
+def time_left(finding: Finding) -> str:
+    if finding.seconds_left is None:
+        return ""
+    return f" At this rate, memory runs out in about {units.duration(finding.seconds_left)}."
+
+
+def by_size_held(holders: list[Finding]) -> list[Finding]:
+    return sorted(holders, key=lambda each: -each.bytes - each.shared_bytes)
 
 
 def places(finding: Finding) -> list[list[str]]:
@@ -65,8 +77,9 @@ def places(finding: Finding) -> list[list[str]]:
     for at, origin in enumerate(finding.origins[:3]):
         if not at or 4 * origin["bytes"] > total > 4096:
             rows.append(["allocated", *_place(origin)])
-            if origin["module"]:
-                rows[-1][-1] += f"   (in {origin['module']})"
+            names = dict.fromkeys(filter(None, [origin["module_class"], origin["module"]]))
+            if origin["module_class"] or (origin["module"] or "*") != "*":
+                rows[-1][-1] += f"   (in {' '.join(names)})"
     for verb, place in (("saved", finding.saved_at), ("kept", finding.kept_at)):
         if place:
             rows.append([verb, *_place(place)])
@@ -89,9 +102,13 @@ def out_of_memory(facts: dict[str, Any]) -> tuple[str, str]:
     """A title, and the verdict."""
     title = f"Out of memory on {facts['device']}"
     if facts["requested"]:
-        title += f", asking for {units.size(facts['requested'])} with {units.size(facts['live'])} live"
+        title += (
+            f", asking for {units.size(facts['requested'])} with {units.size(facts['live'])} live"
+        )
     if "rank" in facts:
         title += f" (rank {facts['rank']})"
+    if place := facts["failed_at"]:
+        title += f", at {location(place['file'], place['line'])}"
     verdicts = {
         "leak": "Verdict: a leak. Memory from earlier steps piled up until none was left.",
         "step": "Verdict: no leak, but one step that is too big. Try a smaller batch, activation "

@@ -112,7 +112,12 @@ def _validate(heap: Heap) -> None:
     v, e, t, n, b = heap.vertices, heap.edges, heap.tensors, heap.nodes, heap.buffers
     f, s = heap.frames, heap.site_rows
     texts = [v.type, v.name, t.shape, t.dtype, b.device, f.file, f.function, s.op, s.landmark]
-    texts += [s.module, s.device, e.label[(e.link != Link.INDEX) & (e.link != Link.NEXT)]]
+    texts += [
+        s.module,
+        s.module_class,
+        s.device,
+        e.label[(e.link != Link.INDEX) & (e.link != Link.NEXT)],
+    ]
     ranges = [
         (0, len(heap.strings), texts),
         (0, len(heap), [e.source, e.target, t.vertex, n.vertex, b.vertex, np.diff(e.source)]),

@@ -42,7 +42,9 @@ class Moment:
     settled: bool = True  # other threads had come to rest
     profiler_records_shapes: bool = False
     notes: list[str] = field(default_factory=list)
-    files: dict[str, str] = field(default_factory=dict)  # the user's modules, by their name in paths
+    files: dict[str, str] = field(
+        default_factory=dict
+    )  # the user's modules, by their name in paths
     timeline: list[list[float]] = field(default_factory=list)  # time, step, live, floor, peak
 
 

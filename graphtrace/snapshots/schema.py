@@ -41,7 +41,7 @@ class Flag(IntEnum):
     FROZEN = 2
     MODULE = 4
     PARAMETER = 8
-    MAPPING = 16
+    OPTIMIZER = 16
 
 
 class Link(IntEnum):
@@ -151,7 +151,8 @@ class SiteRows:
     depth: Array
     op: Array
     landmark: Array  # the torch mechanism that made the allocation
-    module: Array
+    module: Array  # its path, or its class if it is the top one
+    module_class: Array
     phase: Array
     forward: Array  # in backward, the site that made the running node
     device: Array

@@ -95,8 +95,13 @@ class Sites:
         return "compiled graph" if compiled else None
 
     def module(self, site: int) -> str | None:
-        forward = self.rows.forward[site]
-        return self.strings[self.rows.module[site if forward < 0 else forward]] or None
+        return self.strings[self.rows.module[self._in_forward(site)]] or None
+
+    def module_class(self, site: int) -> str | None:
+        return self.strings[self.rows.module_class[self._in_forward(site)]] or None
+
+    def _in_forward(self, site: int) -> int:
+        return site if self.rows.forward[site] < 0 else int(self.rows.forward[site])
 
     def tag(self, site: int, step: int, node: int) -> Tag | None:
         if site < 0:
@@ -110,5 +115,13 @@ class Sites:
         file, line = frame[:2] if frame else (None, None)
         phase = PHASES[self.rows.phase[site]]
         return Tag(
-            self.op(site), file, line, self.module(site), phase, step, node_pair(node), stack, forward
+            self.op(site),
+            file,
+            line,
+            self.module(site),
+            phase,
+            step,
+            node_pair(node),
+            stack,
+            forward,
         )

@@ -34,7 +34,9 @@ class Sources:
         return self.stores.get(key, [])
 
     def to_json(self) -> dict[str, Any]:
-        stores = {k: list(map(dataclasses.asdict, found)) for k, found in self.stores.items() if found}
+        stores = {
+            k: list(map(dataclasses.asdict, found)) for k, found in self.stores.items() if found
+        }
         return {"lines": self.lines, "stores": stores}
 
     @classmethod

@@ -27,7 +27,9 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 class Store:
     name: str
     subscripts: list[str]  # after the name: a constant's repr, or "*"
-    scope: str  # of a variable: "" if global, else its function, as in "main()"; "." if an attribute
+    scope: (
+        str  # of a variable: "" if global, else its function, as in "main()"; "." if an attribute
+    )
     classes: list[str]  # for self.name: the method's class, and its subclasses in this file
     how: str  # "add", "assign", "update" (in place), "call", or "register"
     line: int
@@ -118,6 +120,8 @@ def _split(target: ast.expr) -> tuple[ast.expr, list[str]]:
     subscripts: list[str] = []
     while True:
         match target:
+            case ast.Subscript(inner, ast.Slice()):  # replaces the contents, and adds nothing
+                target = inner
             case ast.Subscript(inner, key) | ast.Call(
                 ast.Attribute(inner, "setdefault" | "get"), [key, *_]
             ):

@@ -1,0 +1,1 @@
+"""graphtrace beside its peers. Run `python -m benchmarks` from the top of a checkout."""

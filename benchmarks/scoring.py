@@ -1,0 +1,76 @@
+"""Scores find_leaks on the programs of tests/corpus, whose README explains the labels."""
+
+import gc
+import importlib
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+CORPUS = sorted((Path(__file__).parents[1] / "tests" / "corpus").glob("*.py"))
+Score = dict[str, bool | None]  # None: no answer was given
+
+
+@contextmanager
+def imported(source: str) -> Iterator[ModuleType]:
+    """As `program`, so that a file's own name cannot match a holder. Use once in a process."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "program.py").write_text(source)
+        sys.path.insert(0, folder)
+        yield importlib.import_module("program")
+
+
+def labelled_lines(source: str, label: str) -> set[int]:
+    marked = re.compile(rf"# (\w+, )?{label}(, \w+)?$")
+    return {number for number, line in enumerate(source.splitlines(), 1) if marked.search(line)}
+
+
+def names_holder(text: str, names: list[str]) -> bool:
+    return all(re.search(rf"\b{name}\b", text) for name in names)
+
+
+def score_graphtrace(case: Path) -> Score:
+    import graphtrace
+    from graphtrace.native.loader import extension
+
+    source = case.read_text()
+    with imported(source) as program, graphtrace.trace():
+        step, expect = program.setup(), program.EXPECT
+        report = graphtrace.find_leaks(step).to_dict()
+        leaks = report["leaks"]
+        score: Score = {"verdict": bool(leaks) == (expect["verdict"] == "leak")}
+        if expect["verdict"] == "clean":
+            return score
+        candidates = leaks[:1] if expect["verdict"] == "leak" else report["holders"][:3]
+        named = [f for f in candidates if names_holder(" ".join(f["paths"] + f["chain"]), expect["holder"])]
+        score["holder"] = bool(named)
+        if not named:
+            return score
+        score |= _score_finding(named[0], expect, source)
+        rate, true_rate = sum(leak["bytes_per_step"] for leak in leaks), expect["bytes_per_step"]
+        score["rate"] = abs(rate - true_rate) <= 0.1 * true_rate + 64
+
+        # Some release() functions copy or keep a little, and NumPy's memory passes no hook.
+        before = extension().counters()[1]
+        program.release()
+        gc.collect()
+        freed, claimed = before - extension().counters()[1], sum(f["bytes"] for f in leaks or named)
+        if named[0]["origins"]:
+            score["bytes"] = abs(freed - claimed) <= 0.05 * claimed + 64
+        return score
+
+
+def _score_finding(finding: dict[str, Any], expect: dict[str, Any], source: str) -> Score:
+    def is_at(place: dict[str, Any], label: str) -> bool:
+        return Path(place["file"]).name == "program.py" and place["line"] in labelled_lines(source, label)
+
+    score: Score = {"kind": finding["kind"] in expect["kind"].split(" or ")}
+    if labelled_lines(source, "origin"):
+        score["origin"] = any(is_at(origin, "origin") for origin in finding["origins"][:1])
+    if finding["kept_at"] or labelled_lines(source, "kept"):
+        score["kept"] = finding["kept_at"] and is_at(finding["kept_at"], "kept")
+    return score

@@ -1,0 +1,62 @@
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from graphtrace.cli import output, script
+from graphtrace.errors import GraphtraceError
+from graphtrace.reports.style import wants_colour
+
+if TYPE_CHECKING:
+    from graphtrace.profiling import ScriptProfiler
+    from graphtrace.reports.profile import Profile
+
+HELP = "run a script, and explain the peak memory of one of its steps"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--step", type=int, default=2, metavar="N", help="counting from 1 (default: %(default)s)"
+    )
+    parser.add_argument("--format", choices=("text", "json"), default="text")
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: standard error")
+    script.add_arguments(parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if arguments.step < 1:
+        arguments.parser.error("steps count from 1")
+    profilers: list[ScriptProfiler] = []
+    failures: list[GraphtraceError] = []
+    path, stderr = arguments.output and arguments.output.absolute(), sys.stderr
+
+    def show(profile: "Profile") -> None:
+        is_text = arguments.format == "text"
+        content = (
+            profile.render(not path and wants_colour(stderr))
+            if is_text
+            else json.dumps(profile.to_dict(), indent=1)
+        )
+        if path:
+            output.write(f"{content}\n".encode(errors="backslashreplace"), path)
+        else:
+            print(content, file=stderr, flush=True)
+
+    def start() -> None:
+        from graphtrace.profiling import ScriptProfiler
+
+        try:
+            profilers.append(ScriptProfiler(arguments.step, show))
+        except GraphtraceError as error:
+            failures.append(error)
+
+    error = script.execute(arguments, start)
+    try:
+        if not profilers:
+            raise failures[0] if failures else GraphtraceError("the program did not import torch")
+        profilers[0].finish(error)
+    except GraphtraceError:
+        if script.succeeded(error):
+            raise
+    return script.exit_status(error)

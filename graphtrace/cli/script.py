@@ -1,0 +1,124 @@
+"""Runs a script or a module as `python` would."""
+
+import argparse
+import builtins
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import os
+import pkgutil
+import runpy
+import sys
+import threading
+import types
+from collections.abc import Callable, Sequence
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does"
+    )
+    parser.add_argument("script", nargs=argparse.REMAINDER, help="the script, and its arguments")
+
+
+def execute(arguments: argparse.Namespace, on_torch: Callable[[], None]) -> BaseException | None:
+    """Returns what the program raised, already shown as Python shows it.
+
+    `on_torch` runs as soon as the program has imported torch, and no sooner: programs set
+    CUDA_VISIBLE_DEVICES and the like first.
+    """
+    words = _words(arguments)
+    is_module = arguments.module is not None
+    source = None
+    if not is_module and pkgutil.get_importer(words[0]) is None:
+        with open(words[0], "rb") as file:
+            source = file.read()
+
+    _keep_alive.append(sys.modules["__main__"])
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    sys.argv[:] = ["-m", *words[1:]] if is_module else words
+    path = os.path.join(os.getcwd(), words[0])
+    if not sys.flags.safe_path:
+        sys.path[0] = (
+            os.getcwd()
+            if is_module
+            else path
+            if source is None
+            else os.path.dirname(os.path.realpath(path))
+        )
+    if "torch" in sys.modules:
+        on_torch()
+    else:
+        sys.meta_path.insert(0, _AfterTorch(on_torch))
+
+    error = None
+    try:
+        if source is None:
+            runpy._run_module_as_main(words[0] if is_module else "__main__", is_module)  # type: ignore[attr-defined]
+        else:
+            loader = importlib.machinery.SourceFileLoader("__main__", path)
+            vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+            exec(compile(source, path, "exec", dont_inherit=True), vars(main))
+    except BaseException as raised:
+        error = raised.with_traceback(raised.__traceback__ and raised.__traceback__.tb_next)
+    if error is not None and not isinstance(error, SystemExit):
+        sys.excepthook(type(error), error, error.__traceback__)
+    if not isinstance(error, KeyboardInterrupt):
+        try:
+            threading._shutdown()  # type: ignore[attr-defined]  # the program's threads are part of it
+        except KeyboardInterrupt as raised:
+            error = raised
+    return error
+
+
+def succeeded(error: BaseException | None) -> bool:
+    return error is None or (isinstance(error, SystemExit) and error.code in (None, 0))
+
+
+def exit_status(error: BaseException | None) -> int:
+    """Or raises, where only the interpreter can exit in the same way."""
+    if isinstance(error, KeyboardInterrupt):
+        sys.excepthook = lambda *_: None  # already shown; Python then dies by SIGINT
+    if isinstance(error, SystemExit | KeyboardInterrupt):
+        raise error
+    return int(error is not None)
+
+
+_keep_alive: list[types.ModuleType] = []
+
+
+def _words(arguments: argparse.Namespace) -> list[str]:
+    words: list[str] = (arguments.module or []) + arguments.script
+    if arguments.module is None and words[:1] == ["--"]:
+        words = words[1:]
+    if not words:
+        arguments.parser.error("name a script, or a module after -m")
+    return words
+
+
+class _AfterTorch(importlib.abc.MetaPathFinder):
+    def __init__(self, then: Callable[[], None]) -> None:
+        self._then, self._is_searching = then, False
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: types.ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name != "torch" or self._is_searching:
+            return None
+        self._is_searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._is_searching = False
+        if spec and (loader := spec.loader):
+            load = loader.exec_module
+
+            def load_then(module: types.ModuleType) -> None:
+                del loader.exec_module
+                load(module)
+                sys.meta_path.remove(self)
+                self._then()
+
+            loader.exec_module = load_then  # type: ignore[method-assign]
+        return spec

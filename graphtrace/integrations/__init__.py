@@ -1,0 +1,1 @@
+"""pytest, IPython and Prometheus."""

@@ -1,0 +1,112 @@
+"""profile: logs every allocation of one step, and explains its peak."""
+
+import os
+from collections.abc import Callable
+
+from graphtrace.analysis.diagnosis import Diagnosis
+from graphtrace.analysis.ledger import Ledger
+from graphtrace.analysis.peak import Log, explain_peak
+from graphtrace.errors import GraphtraceError
+from graphtrace.live import tracing
+from graphtrace.live.capture import capture
+from graphtrace.live.columns import device_name, read_sites
+from graphtrace.native.loader import extension
+from graphtrace.reports.profile import Profile
+
+
+def profile(step: Callable[[], object], warmup: int = 1, device: object = None) -> Profile:
+    """Calls `step` warmup + 1 times, and explains the last call's peak.
+
+    The warm-up makes optimizer state, and shows what one step leaves to the next. `device` defaults
+    to the CUDA device with the highest peak, or else the CPU.
+    """
+    if not callable(step):
+        raise TypeError(f"profile() takes a function that runs one step, not {type(step).__name__}")
+    if warmup < 0:
+        raise ValueError(f"profile() needs warmup >= 0, not {warmup}")
+    with tracing.driving_steps() as mark_step:
+        for _ in range(warmup - 1):
+            step()
+            mark_step()
+        recording = Recording()
+        try:
+            if warmup:
+                step()
+                mark_step()
+                recording.begin_step()
+            step()
+            mark_step()
+        except BaseException:
+            extension().stop_log()
+            raise
+        return recording.finish(None if device is None else str(device))
+
+
+class Recording:
+    """The log also covers the step before, which is where the blocks that it left were saved."""
+
+    def __init__(self) -> None:
+        self._earlier: list[Ledger] = []
+        self._before, self._position = Diagnosis(capture()), 0
+        extension().start_log()
+
+    def begin_step(self) -> None:
+        self._earlier.append(self._before.ledger)
+        self._before, self._position = Diagnosis(capture()), extension().log_position()
+
+    def finish(self, device: str | None = None, error: BaseException | None = None) -> Profile:
+        columns = extension().stop_log()
+        if columns["overflowed"]:
+            raise GraphtraceError("this step is too long to profile: the limit is 5 million events")
+        after = Diagnosis(capture(error=error))
+        events = columns["events"]
+        devices = {index: device_name(index) for index in set(events["device"].tolist())}
+        log = Log(events, devices, read_sites(columns), self._position)
+        grown = after.grown([*self._earlier, self._before.ledger]) if self._earlier else None
+        growing = grown and [each.finding(since=-2) for each in grown if each.is_leak()]
+        return Profile(**explain_peak(log, self._before.heap, after, device), growing=growing)
+
+
+class ScriptProfiler:
+    """Profiles the chosen step of a program that marks its own steps, or all of one that has none."""
+
+    def __init__(self, chosen: int, show: Callable[[Profile], None]) -> None:
+        self._chosen, self._show, self._pid = chosen, show, os.getpid()
+        self._recording: Recording | None = None
+        self._steps = 0
+        self._failure: Exception | None = None
+        tracing.start(deep=True)
+        tracing.set_step_listener(self._on_step)
+        self._on_step(0, 0)
+
+    def _on_step(self, step: int, floor: int) -> None:
+        self._steps = step
+        try:
+            if step == max(self._chosen - 2, 0):
+                self._recording = Recording()
+            elif self._recording and step == self._chosen - 1:
+                self._recording.begin_step()
+            elif self._recording and step == self._chosen:
+                self._end(self._recording, None)
+        except Exception as error:  # kept for the end, so that the program is not disturbed
+            self._failure = error
+
+    def _end(self, recording: Recording, error: BaseException | None) -> None:
+        self._recording = None
+        tracing.set_step_listener(None)
+        profile = recording.finish(error=error)
+        tracing.leave(deep=True)
+        self._show(profile)
+
+    def finish(self, error: BaseException | None) -> None:
+        if os.getpid() != self._pid:
+            return
+        if self._failure:
+            raise self._failure
+        died = error is not None and not isinstance(error, SystemExit)
+        if self._recording and (died or not self._steps):
+            self._end(self._recording, error)
+        elif self._steps < self._chosen:
+            raise GraphtraceError(
+                f"the program took {self._steps} steps, so there is no step {self._chosen}"
+            )

@@ -1,0 +1,1 @@
+"""Always-on tracing: notices growth and out-of-memory errors, and leaves files behind."""

@@ -1,0 +1,65 @@
+"""What the watcher needs to know of the process and its machine."""
+
+import os
+import socket
+from pathlib import Path
+from typing import Any
+
+import torch
+
+RANK_VARIABLES = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_NTASKS"),
+)
+
+
+def identity() -> dict[str, Any]:
+    """Reads only local state: graphtrace issues no collective."""
+    rank, world_size = 0, 1
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        rank, world_size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    else:
+        for names in RANK_VARIABLES:
+            values = [os.environ.get(name, "") for name in names]
+            if values[0].isdigit():
+                rank = int(values[0])
+                world_size = int(values[1]) if values[1].isdigit() else 1
+                break
+    return {
+        "rank": rank,
+        "world_size": world_size,
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "job": "/".join(
+            os.environ.get(name, "") for name in ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID")
+        ),
+        # torchrun makes this folder anew on each host, for each launch and each restart.
+        "launch": os.path.dirname(os.path.dirname(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))),
+    }
+
+
+def free_bytes(device: str) -> int:
+    if device.startswith("cuda"):
+        total: int = torch.cuda.get_device_properties(device).total_memory
+        return total - torch.cuda.memory_allocated(device)
+    meminfo = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
+    free = int(meminfo["MemAvailable"].split()[0]) << 10
+    # A container or a scheduler may set a limit at any level above this process.
+    groups = [
+        line[4:]
+        for line in Path("/proc/self/cgroup").read_text().splitlines()
+        if line.startswith("0::/")
+    ]
+    folder = Path("/sys/fs/cgroup", *groups)
+    for level in (folder, *folder.parents):
+        if (limit := level / "memory.max").exists() and (
+            text := limit.read_text().strip()
+        ).isdigit():
+            usage = dict(line.split() for line in (level / "memory.stat").read_text().splitlines())
+            free = min(free, int(text) - int(usage["anon"]) - int(usage["shmem"]))
+    return max(free, 0)
+
+
+def resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")

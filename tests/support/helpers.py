@@ -1,0 +1,82 @@
+import functools
+import gc
+import importlib
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+from benchmarks.processes import in_new_process
+from graphtrace.native.loader import extension
+
+ROOT = Path(__file__).parents[2]
+KIB, MIB = 1 << 10, 1 << 20
+
+
+def live_bytes():
+    """As counted by the allocator hooks, which share no code with the analysis."""
+    return extension().counters()[1]
+
+
+def collect():
+    while gc.collect():
+        pass
+
+
+def next_line():
+    return sys._getframe(1).f_lineno + 1
+
+
+def call_undecorated(module, name, arguments):
+    return getattr(importlib.import_module(module), name).__wrapped__(**arguments)
+
+
+def isolated(test):
+    """Runs the test in a new process, where no other test's tensors are alive."""
+
+    @functools.wraps(test)
+    def wrapper(**arguments):
+        in_new_process(call_undecorated, test.__module__, test.__name__, arguments)
+
+    return wrapper
+
+
+def write(folder, source, name="train.py"):
+    path = folder / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(source))
+    return path
+
+
+def python(*arguments, cwd=None, env=None, timeout=600, executable=sys.executable):
+    return subprocess.run(
+        [executable, *map(str, arguments)],
+        cwd=cwd,
+        env={**os.environ, "OMP_NUM_THREADS": "1", **(env or {})},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+
+
+def cli(*arguments, **options):
+    return python("-m", "graphtrace", *arguments, **options)
+
+
+def report_of(path):
+    result = cli("report", path, "--format", "json")
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def run_and_report(folder, source, *options, env=None):
+    """`graphtrace run` on the source: the finished process, and the JSON report."""
+    result = cli("run", "-o", folder / "out", *options, write(folder, source), cwd=folder, env=env)
+    assert "internal error" not in result.stderr, result.stderr
+    return result, report_of(folder / "out")
+
+
+def first_paths(findings):
+    return [finding["paths"][0] for finding in findings]
