@@ -46,7 +46,11 @@ def score_graphtrace(case: Path) -> Score:
         if expect["verdict"] == "clean":
             return score
         candidates = leaks[:1] if expect["verdict"] == "leak" else report["holders"][:3]
-        named = [f for f in candidates if names_holder(" ".join(f["paths"] + f["chain"]), expect["holder"])]
+        named = [
+            f
+            for f in candidates
+            if names_holder(" ".join(f["paths"] + f["chain"]), expect["holder"])
+        ]
         score["holder"] = bool(named)
         if not named:
             return score
@@ -66,7 +70,9 @@ def score_graphtrace(case: Path) -> Score:
 
 def _score_finding(finding: dict[str, Any], expect: dict[str, Any], source: str) -> Score:
     def is_at(place: dict[str, Any], label: str) -> bool:
-        return Path(place["file"]).name == "program.py" and place["line"] in labelled_lines(source, label)
+        return Path(place["file"]).name == "program.py" and place["line"] in labelled_lines(
+            source, label
+        )
 
     score: Score = {"kind": finding["kind"] in expect["kind"].split(" or ")}
     if labelled_lines(source, "origin"):

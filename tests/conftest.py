@@ -10,7 +10,12 @@ pytest_plugins = ["pytester"]
 pytest.register_assert_rewrite("tests.support")
 
 settings.register_profile(
-    "quick", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
 )
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=1500)
 settings.load_profile("quick")

@@ -54,7 +54,11 @@ def test_findings_are_exact_and_partition_memory(app, seed, size):
     tangle_in(app, seed, size)
     snapshot = graphtrace.snapshot()
     total = sum(allocation.bytes for allocation in snapshot.allocations)
-    assert sum(h.bytes for h in snapshot.holders) <= total <= sum(h.bytes + h.shared_bytes for h in snapshot.holders)
+    assert (
+        sum(h.bytes for h in snapshot.holders)
+        <= total
+        <= sum(h.bytes + h.shared_bytes for h in snapshot.holders)
+    )
     ours = [holder for holder in snapshot.holders if holder.paths[0].startswith("app.")]
     for holder in ours:
         assert holder.bytes == snapshot.freed_by(*holder.paths), holder.paths

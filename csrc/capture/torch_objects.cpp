@@ -79,7 +79,6 @@ class Walker final : public TorchObjects {
       own(context.non_differentiable, Link::kAttribute, "non_differentiable", Sight::kSeen);
       own(context.dirty_tensors, Link::kAttribute, "dirty_tensors", Sight::kSeen);
       own(context.compiled_autograd_backward_state, Link::kInner, "backward state", Sight::kSeen);
-      own_saved(context.saved_variables, "tensors");  // changed only under the GIL
     } else if (species == Species::kSavedTensor) {
       if (const auto* saved = pybind_value<autograd::SavedVariable>(wrapper))
         own_saved(*saved, heap_.text("tensor"));
@@ -219,7 +218,7 @@ class Walker final : public TorchObjects {
     vertices_.of(meta.grad_accumulator_.lock(), /*borrowed=*/1);
     for (const auto& hook : meta.hooks_) own_pre_hook(hook, Sight::kSeen);
     own_hook<autograd::PyFunctionTensorPostAccGradHooks>(
-        meta.post_acc_grad_hooks_, "PyFunctionTensorPostAccGradHooks", "hooks", Sight::kSeen);
+        meta.post_acc_grad_hooks_, "PyFunctionTensorPostAccGradHooks", "hooks", Sight::kHidden);
     own_tangents(meta.fw_grad_);
     if (meta.is_view_) {
       const auto& view = static_cast<autograd::DifferentiableViewMeta&>(meta);
@@ -274,15 +273,22 @@ class Walker final : public TorchObjects {
 
     const NodeType& type = vertices_.type_of(node);
     if (python_function) {
-      PyObject* context = torch_compat::owned_context(static_cast<autograd::PyNode&>(node));
-      own(context, Link::kContent, "", Sight::kSeen);
-      if (context) heap_.vertices[source_].type = python_.types.of(context).name;
+      expand_python_function(static_cast<autograd::PyNode&>(node));
     } else if (type.mangled == "N5torch8autograd14AccumulateGradE") {
       own(static_cast<autograd::AccumulateGrad&>(node).variable, Link::kPart, "variable");
     } else if (std::unique_lock lock(node.mutex_, std::try_to_lock); lock) {
       // Never wait for the mutex: its owner may be waiting for the GIL.
       expand_saved(node, type);
     }
+  }
+
+  void expand_python_function(autograd::PyNode& node) {
+    PyObject* context = torch_compat::context_of(node);
+    if (!context) return;
+    if (!kNodeKeepsWrapper) own(context, Link::kContent, "", Sight::kSeen);
+    heap_.vertices[source_].type = python_.types.of(context).name;
+    // They lie in `ctx`, and change only under the GIL, but it is the node's death that frees them.
+    own_saved(reinterpret_cast<THPFunction*>(context)->saved_variables, "tensors");
   }
 
   void expand_saved(Node& node, const NodeType& type) {

@@ -27,11 +27,11 @@ PyObject* kept_wrapper(AnyNode& node) {
   return nullptr;
 }
 
-// The `ctx` that the node of a Python Function owns, where it is not the kept wrapper.
+// The `ctx` of a Python Function.
 template <class PyNode>
-PyObject* owned_context(PyNode& node) {
+PyObject* context_of(PyNode& node) {
   if constexpr (!kNodeKeepsWrapper) return node.obj;
-  return nullptr;
+  return kept_wrapper(node);
 }
 
 // The node that a `ctx` is the kept wrapper of.

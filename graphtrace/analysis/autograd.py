@@ -71,7 +71,7 @@ class Tables:
         if len(packed):  # by a saved-tensor hook, into some object
             packing = np.full(len(heap) + 1, -1)
             packing[tree.target[packed]] = packed
-            stops = np.append(heap.is_node | is_tensor, False) | (packing >= 0)
+            stops = graph.padded(heap.is_node | is_tensor, False) | (packing >= 0)
             above = packing[
                 graph.nearest_marked(tree.parent, stops)[tree.parent[heap.tensors.vertex]]
             ]
@@ -79,11 +79,10 @@ class Tables:
             tensors = np.concatenate([tensors, heap.tensors.vertex[above >= 0]])
         rows = heap.row[tensors]
         weights = heap.tensors.buffer[heap.has(Flag.PARAMETER)[heap.tensors.vertex]]
-        kept = ~np.isin(heap.tensors.buffer[rows], np.append(weights, -1))
-        sources = tree.source[edges[kept]]
+        kept = ~np.isin(heap.tensors.buffer[rows], graph.padded(weights, -1))
         return (
             edges[kept],
-            np.where(heap.is_node[sources], sources, tree.parent[sources]),
+            tree.source[edges[kept]],
             rows[kept],
         )
 

@@ -99,7 +99,7 @@ class Grown:
 
     def _keeps_old_things(self) -> bool:
         heap, (*_, before, previous, _) = self.heap, self.growth.ledgers
-        if self.nodes_grow:
+        if self.nodes_grow and len(self.nodes):
             return not self.growth.has_steps or bool(
                 (heap.nodes.step[self.nodes] < previous.step).any()
             )

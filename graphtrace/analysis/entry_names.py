@@ -28,7 +28,7 @@ def name_entries(
     largest = _largest_buffers(heap, parent)[entered] if on_top.any() else np.full(len(entry), -1)
 
     def of_largest(column: Array, default: int) -> Array:
-        return np.where(on_top, np.append(column, default)[largest], default)
+        return np.where(on_top, graph.padded(column, default)[largest], default)
 
     site, size = of_largest(buffers.site, -1), of_largest(buffers.size, 0)
     cached_casts = _is_cached_by_autocast(heap, entered, site, size)
@@ -64,7 +64,7 @@ def _largest_buffers(heap: Heap, parent: Array) -> Array:
 
 def _is_cached_by_autocast(heap: Heap, entered: Array, site: Array, size: Array) -> Array:
     """A cached cast's node keeps its float32 leaf, which is twice the size."""
-    landmark = np.append(heap.site_rows.landmark, 0)[site]
+    landmark = graph.padded(heap.site_rows.landmark, 0)[site]
     casts = size[landmark == heap.string_id("autocast")]
     return np.asarray(heap.is_accumulator[entered] & np.isin(size, 2 * casts))
 

@@ -54,10 +54,6 @@ class Evidence:
         used = np.where((reached_by == Link.PART) & is_base, 0, heap.tensors.used)
         return np.bincount(heap.tensors.buffer + 1, used, len(heap) + 1)[1:]
 
-    def node_of(self, vertex: int) -> int:
-        """In older torch, the `ctx` that saves tensors is a vertex apart from its node."""
-        return vertex if self.heap.is_node[vertex] else self.tree.parent.item(vertex)
-
     def site_of_node(self, vertex: int) -> int:
         heap = self.heap
         return (
@@ -251,7 +247,7 @@ class Explainer:
         edge = saving[-1] if saving else self.evidence.saving_edge[end]
         if edge < 0:
             return None
-        site = self.evidence.site_of_node(self.evidence.node_of(self.tree.source.item(edge)))
+        site = self.evidence.site_of_node(self.tree.source.item(edge))
         return place(self.heap.sources, self.heap.sites.origin(site))
 
 

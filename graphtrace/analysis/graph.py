@@ -28,6 +28,11 @@ def distinct(values: Array) -> Array:
     return np.asarray(ordered[np.diff(ordered, prepend=ordered[:1] - 1) != 0])
 
 
+def padded(values: Array, last: int) -> Array:
+    """With one more item, which is what the index -1, or the top of a tree, then reads."""
+    return np.concatenate([values, np.array([last], values.dtype)])
+
+
 class Groups:
     """The positions of each small integer in an array."""
 

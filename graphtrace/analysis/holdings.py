@@ -101,23 +101,27 @@ def add_breakers(paths: Paths, holding: Holding, stuck: Array) -> None:
     """Adds the references that break the `stuck` cycles, choosing those that Python can assign."""
     tree, heap = paths.tree, paths.heap
     while len(stuck):
-        link = tree.link[stuck]
+        link, is_cell = tree.link[stuck], paths.is_cell[tree.source[stuck]]
         preferences = (
             (link == Link.ATTRIBUTE) & (tree.label[stuck] == heap.string_id("grad")),
-            paths.is_cell[tree.source[stuck]],
+            is_cell & (heap.vertices.author[tree.source[stuck]] == Author.USER),
             link == Link.ATTRIBUTE,
-            link <= Link.DICT_KEY,
+            is_cell | (link <= Link.DICT_KEY),
             (link == Link.SAVED) | (link == Link.INNER),
             link >= 0,
         )
         chosen = next(choice for choice in preferences if choice.any())
         edges = stuck[chosen][:MOST_BREAKERS]
-        alike: dict[str, list[str]] = {}
+        alike: dict[str, list[int]] = {}
         for at in range(len(edges)):
             tokens = paths.tokens(edges[at : at + 1])
             shape = "".join(ANY_ITEM if INDEX.fullmatch(token) else token for token in tokens)
-            alike.setdefault(shape, []).append("".join(tokens))
-        holding.paths += [texts[0] if len(texts) == 1 else shape for shape, texts in alike.items()]
+            alike.setdefault(shape, []).append(edges.item(at))
+        for shape, same in alike.items():
+            text = "".join(paths.tokens(np.array(same))) if len(same) == 1 else shape
+            # A function's name or a wildcard may also match another holding's references.
+            is_ours = np.isin(tree.source[paths.resolve(text)], holding.vertices).all()
+            holding.paths += [text] if is_ours else list(map(paths.numbered, same))
         stuck = freeing.cycles(heap, stuck[~chosen])[2]
     holding.paths = list(dict.fromkeys(holding.paths))
 
@@ -126,12 +130,12 @@ def holding_of(patterns: Patterns, subject: int) -> Holding:
     """The last named references on every way to one vertex."""
     paths, tree, heap = patterns.paths, patterns.tree, patterns.heap
     only_subject = np.arange(len(heap)) == subject
-    has_name = np.append(~tree.is_below(only_subject), True) & (patterns.of_vertex >= 0)
+    has_name = graph.padded(~tree.is_below(only_subject), True) & (patterns.of_vertex >= 0)
     is_torchs = np.isin(heap.vertices.kind, (Kind.NODE, Kind.STORAGE, Kind.BLOCK))
-    has_name &= ~np.append(is_torchs, False)
-    is_garbage = np.append(tree.is_garbage & ~tree.is_garbage[subject], False)
+    has_name &= ~graph.padded(is_torchs, False)
+    is_garbage = graph.padded(tree.is_garbage & ~tree.is_garbage[subject], False)
     is_ours = (heap.vertices.kind == Kind.FRAME) & (heap.vertices.author == Author.OURSELVES)
-    counts = ~is_garbage[tree.source] & ~np.append(is_ours, False)[tree.source]
+    counts = ~is_garbage[tree.source] & ~graph.padded(is_ours, False)[tree.source]
     is_named = has_name[tree.source] & ~paths.is_silent
     is_named &= (tree.link < Link.GRAD_FN) | (tree.link == Link.ENTRY)
 
@@ -140,7 +144,7 @@ def holding_of(patterns: Patterns, subject: int) -> Holding:
         len(heap), tree.target[unnamed], tree.source[unnamed], np.array([subject])
     )
     edges = np.flatnonzero(
-        counts & is_named & inside[tree.target] & ~np.append(inside, False)[tree.source]
+        counts & is_named & inside[tree.target] & ~graph.padded(inside, False)[tree.source]
     )
     if not len(edges):  # only the call to why() holds it
         edges = tree.parent_edge[subject : subject + 1]
@@ -163,8 +167,9 @@ def holding_of(patterns: Patterns, subject: int) -> Holding:
     )
     if tree.entry_of(int(edges[0])) not in (Entry.STUCK_CYCLE, Entry.GARBAGE):
         inner = np.flatnonzero(inside[heap.edges.source] & inside[heap.edges.target])
+        holding.vertices = np.flatnonzero(inside)
         add_breakers(paths, holding, freeing.cycles(heap, inner)[2])
-    ours = np.flatnonzero(np.append(is_ours, False)[tree.source] & (tree.target == subject))
+    ours = np.flatnonzero(graph.padded(is_ours, False)[tree.source] & (tree.target == subject))
     holding.vertices = holding.freed = tree.freed(
         np.concatenate([ours, *map(paths.resolve, holding.paths)])
     )

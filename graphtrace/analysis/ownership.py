@@ -43,7 +43,7 @@ class Ownership:
         self._interior = interior = self._rules.interior()
 
         # Garbage is no owner of what will outlive it.
-        is_garbage = np.append(tree.is_garbage, False)
+        is_garbage = graph.padded(tree.is_garbage, False)
         owning = ~interior[tree.target] & (~is_garbage[tree.source] | is_garbage[tree.target])
         self._inner = np.flatnonzero(owning & ~interior[tree.source])
         self._anchor_edges = np.flatnonzero(owning & interior[tree.source])
@@ -100,9 +100,9 @@ class Ownership:
 
         # Owners can change only where edges join, so work on the stretches between joins.
         from_shared = np.append(shared[source], np.zeros(len(self._anchor_edges), bool))
-        is_head = np.append(shared & (np.bincount(into, minlength=size) > 1), False)
+        is_head = graph.padded(shared & (np.bincount(into, minlength=size) > 1), False)
         region = (np.cumsum(is_head) - 1)[
-            graph.nearest_marked(tree.parent, is_head | ~np.append(shared, False))
+            graph.nearest_marked(tree.parent, is_head | ~graph.padded(shared, False))
         ]
         count = int(is_head.sum())
         own = [0] * count

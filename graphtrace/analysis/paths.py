@@ -40,8 +40,8 @@ class Paths:
         kind = tree.heap.vertices.kind
         # A path starts anew at a module's globals and at a closure's cell.
         restarts = ((kind == Kind.CELL) | (kind == Kind.NAMESPACE)) & (self.heap.vertices.name > 0)
-        self.restarts = np.append(restarts, False)
-        self.is_cell = np.append(kind == Kind.CELL, False)
+        self.restarts = graph.padded(restarts, False)
+        self.is_cell = graph.padded(kind == Kind.CELL, False)
         # A cell's value is a variable; other content is just a part of its owner.
         self.is_silent = (tree.link == Link.CONTENT) & ~self.is_cell[tree.source]
 
@@ -69,8 +69,14 @@ class Paths:
                     break
                 sources = np.where(silent, tree.source[edges], sources)
             edges = graph.distinct(edges) if len(edges) > 1 else edges
-        vertex = tree.target[edges[0]]
-        return [f"{self.heap.type_of(vertex)}#{vertex}", *found[::-1]]
+        return [self._number(tree.target[edges[0]]), *found[::-1]]
+
+    def numbered(self, edge: int) -> str:
+        """A path that names this edge alone."""
+        return self._number(self.tree.source.item(edge)) + self.token(edge)
+
+    def _number(self, vertex: int) -> str:
+        return f"{self.heap.type_of(vertex)}#{vertex}"
 
     def common_token(self, edges: Array) -> str:
         link, label = self.tree.link[edges], self.tree.label[edges]
@@ -93,6 +99,8 @@ class Paths:
         ]
         if (numbered := NUMBERED.match(path)) and int(numbered[1]) < len(self.heap):
             starts.append((np.array([int(numbered[1])]), numbered.end()))
+            if numbered.end() == len(path):  # a cell
+                found.append(self.tree.out_edges(starts[-1][0]))
         while starts:
             vertices, at = starts.pop()
             furthest.append(path[:at])

@@ -69,7 +69,7 @@ class Tree:
         self.distance, self.parent_edge = graph.shortest_paths(
             self.starts, self.source, self.target, self._costs(), self.top
         )
-        self.parent = np.append(self.source[self.parent_edge[:-1]], np.int32(self.top))
+        self.parent = graph.padded(self.source[self.parent_edge[:-1]], self.top)
 
         names = name_entries(heap, self.entered, self.entry, self.parent)
         self.strings = heap.strings + names[0]
@@ -90,9 +90,9 @@ class Tree:
 
     def is_below(self, marked: Array) -> Array:
         """A mask of the marked vertices and their descendants."""
-        return np.asarray(graph.nearest_marked(self.parent, np.append(marked, False)) != self.top)[
-            :-1
-        ]
+        return np.asarray(
+            graph.nearest_marked(self.parent, graph.padded(marked, False)) != self.top
+        )[:-1]
 
     def freed(self, dropped: Array) -> Array:
         """The vertices that die if these edges go and the collector then runs."""

@@ -185,7 +185,10 @@ class Monitor:
                     output.on_dump(now)
 
     def _capture(self, error: BaseException | None = None) -> Diagnosis:
-        if self._at_frame_exit and self._native.counters()[2] > self._at_frame_exit.ledger.clock + 1000:
+        if (
+            self._at_frame_exit
+            and self._native.counters()[2] > self._at_frame_exit.ledger.clock + 1000
+        ):
             self._at_frame_exit = None  # the job has moved on
         now = Diagnosis(capture(error=error))
         now.ledger.time -= self.seconds_capturing  # rates are of the job's own time

@@ -1,7 +1,6 @@
 """An lru_cache on a method uses self as part of its key, so the class keeps every discarded model."""
 import functools
 
-import torch
 from torch import nn
 
 EXPECT = {
@@ -17,7 +16,7 @@ class Detector(nn.Module):
         super().__init__()
         self.projection = nn.Linear(256, 256)  # origin
 
-    @functools.lru_cache(maxsize=None)
+    @functools.cache
     def grid_size(self, stride):
         return 256 // stride
 

@@ -71,10 +71,14 @@ class Tangle:
         return self.tensor().grad_fn or Box(None)
 
     def add_leaf(self):
-        self.tensors.append(torch.randn(self.random.randint(2, 200), requires_grad=self.random.random() < 0.8))
+        self.tensors.append(
+            torch.randn(self.random.randint(2, 200), requires_grad=self.random.random() < 0.8)
+        )
 
     def add_unary(self):
-        self.tensors.append(self.random.choice([torch.sin, torch.exp, torch.neg, torch.relu])(self.tensor()))
+        self.tensors.append(
+            self.random.choice([torch.sin, torch.exp, torch.neg, torch.relu])(self.tensor())
+        )
 
     def add_binary(self):
         self.tensors.append(self.tensor() * self.tensor().sum())
@@ -84,7 +88,9 @@ class Tangle:
 
     def add_view(self):
         tensor = self.tensor()
-        self.tensors += self.random.choice([lambda: [tensor[:2]], lambda: [tensor.detach()], lambda: tensor.chunk(2)])()
+        self.tensors += self.random.choice(
+            [lambda: [tensor[:2]], lambda: [tensor.detach()], lambda: tensor.chunk(2)]
+        )()
 
     def add_two_outputs(self):
         self.tensors += torch.var_mean(self.tensor(), 0, keepdim=True)
@@ -96,10 +102,14 @@ class Tangle:
         self.tensor()[:1] = self.tensor()[:1].cos()
 
     def add_function(self):
-        self.tensors.append(Remembers.apply(self.tensor(), [self.anything()], self.random.randrange(8)))
+        self.tensors.append(
+            Remembers.apply(self.tensor(), [self.anything()], self.random.randrange(8))
+        )
 
     def add_checkpoint(self):
-        self.tensors.append(checkpoint(torch.sin, self.tensor(), use_reentrant=self.random.random() < 0.5))
+        self.tensors.append(
+            checkpoint(torch.sin, self.tensor(), use_reentrant=self.random.random() < 0.5)
+        )
 
     def add_packed(self):
         with torch.autograd.graph.saved_tensors_hooks(Box, lambda box: box.item):
@@ -112,7 +122,9 @@ class Tangle:
 
     def add_node_hook(self):
         if node := self.tensor().grad_fn:
-            self.random.choice([node.register_hook, node.register_prehook])(ignoring(self.anything()))
+            self.random.choice([node.register_hook, node.register_prehook])(
+                ignoring(self.anything())
+            )
 
     def add_node_metadata(self):
         if node := self.tensor().grad_fn:
@@ -141,7 +153,16 @@ class Tangle:
         a, b = self.anything(), self.anything()
         slotted = Slotted()
         slotted.item = a
-        made = [[a, b], (a, b), {"x": a, "y": b}, Box(a), slotted, ignoring(a), numpy_box(a), (x for x in [a])]
+        made = [
+            [a, b],
+            (a, b),
+            {"x": a, "y": b},
+            Box(a),
+            slotted,
+            ignoring(a),
+            numpy_box(a),
+            (x for x in [a]),
+        ]
         self.others.append(self.random.choice(made))
 
     def add_back_reference(self):

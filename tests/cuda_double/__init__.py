@@ -1,0 +1,47 @@
+"""Runs torch's real CUDA allocator where there is no GPU. It proves the allocator contract only."""
+
+import functools
+import hashlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from graphtrace.native import build, target
+
+SOURCE = Path(__file__).with_name("runtime.cpp")
+
+
+@functools.cache
+def gpu_name() -> str | None:
+    """Asked in another process, so that this one never initialises CUDA."""
+    probe = "import torch; print(torch.cuda.get_device_name() if torch.cuda.is_available() else '')"
+    return subprocess.check_output([sys.executable, "-c", probe], text=True).strip() or None
+
+
+@functools.cache
+def environment() -> dict[str, str]:
+    """What a process needs in its environment to use CUDA: nothing, where there is a GPU."""
+    if gpu_name():
+        return {}
+    current = target.current()
+    digest = hashlib.sha256(SOURCE.read_bytes() + current.torch_version.encode()).hexdigest()[:16]
+    library = target.cache_dir() / f"cuda-double-{digest}.so"
+    if not library.exists():
+        partial = library.with_suffix(f".{os.getpid()}")
+        partial.parent.mkdir(parents=True, exist_ok=True)
+        flags = [
+            "-std=c++20",
+            "-O2",
+            "-shared",
+            "-fPIC",
+            "-Wall",
+            "-Werror",
+            "-Wl,-soname,libcuda.so.1",
+        ]
+        includes = [f"-isystem{folder}" for folder in current.cuda_include]
+        subprocess.run(
+            [build.compiler(), *flags, *includes, SOURCE, "-ldl", "-o", partial], check=True
+        )
+        partial.replace(library)
+    return {"LD_PRELOAD": str(library)}
