@@ -67,8 +67,8 @@ py::dict columns_of(const Tags& tags) {
   // clang-format on
 }
 
-py::dict capture_columns(bool list_cuda_blocks, py::handle subject, const py::list& ended_frames) {
-  Request request{list_cuda_blocks, subject.is_none() ? nullptr : subject.ptr(), {}};
+py::dict capture_columns(bool list_cuda_blocks, uintptr_t subject, const py::list& ended_frames) {
+  Request request{list_cuda_blocks, reinterpret_cast<PyObject*>(subject), {}};
   for (py::handle frame : ended_frames)
     if (python::Frame* inside = python::frame_inside(frame.ptr()))
       request.ended_frames.push_back(inside);

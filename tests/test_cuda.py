@@ -235,6 +235,7 @@ def block(mib):
             "block(240)\npieces = [block(20) for _ in range(12)]\ndel pieces[::2]\nblock(60)",
         ),
     ],
+    ids=lambda text: text if text.isalpha() else "",
 )
 def test_out_of_memory_verdicts(tmp_path, verdict, program):
     result, report = run_and_report(tmp_path, LIMITED + program, env=cuda_double.environment())

@@ -126,7 +126,8 @@ def test_why(app):
     answer = snapshot.why(saved())
     assert answer.paths == ["app.losses[0]"]
     assert "AddmmBackward0 saved mat1" in str(answer)
-    assert snapshot.why(app.registry["plain"]).paths == ["app.registry['plain']"]
+    answer = snapshot.why(app.registry["plain"])
+    assert (answer.paths, answer.exact) == (["app.registry['plain']"], True)
     with pytest.raises(TypeError, match="of type int"):
         snapshot.why(10**30)
 
@@ -215,7 +216,7 @@ def leaf():
 
 
 def scripted_graph():
-    function = torch.jit.CompilationUnit("def f(x):\n  return (x.sin() * x.cos()).tanh().sum()").f
+    function = torch.jit.CompilationUnit("def f(x):\n  return (x.sin() * x.cos()).tanh().sum()\n").f
     return [function(leaf()) for _ in range(4)][-1]
 
 
@@ -232,7 +233,7 @@ def escaped_from(transform):
 
 def offloaded():
     with torch.autograd.graph.save_on_cpu():
-        return leaf().exp().sin().sum()
+        return leaf().cos().sin().sum()
 
 
 def hooked_module():
@@ -265,7 +266,7 @@ THROUGH_CPP = {
     "subclass": subclass,
     "index list": lambda: leaf()[torch.arange(MIB // 4)].sum(),
     "lazy clone": lambda: (lambda x: [x, torch._lazy_clone(x)])(big()),
-    "dlpack": lambda: (lambda x: [x, torch.from_dlpack(x)])(big()),
+    "complex view": lambda: torch.view_as_complex(leaf().sin().view(-1, 2).clone()),
 }
 
 
@@ -282,6 +283,13 @@ def test_ways_through_cpp(way):
         freed = before - live_bytes()
     assert snapshot.freed_by("app.x") == freed >= MIB
     assert snapshot.holders[0].paths[0].startswith("app.x")
+
+
+def test_a_dlpack_alias_counts_once_and_makes_a_lower_bound(app):
+    app.x = [big()]
+    app.x.append(torch.from_dlpack(app.x[0]))
+    holder = holder_in()
+    assert (holder.bytes + holder.shared_bytes, holder.exact) == (MIB, False)
 
 
 def test_each_real_buffer_counts_once(app):

@@ -223,8 +223,24 @@ class Walker final : public TorchObjects {
     if (meta.is_view_) {
       const auto& view = static_cast<autograd::DifferentiableViewMeta&>(meta);
       for (const auto* info : {&view.backward_info_, &view.forward_info_})
-        if (*info) own((*info)->base_, Link::kPart, "_base");
+        if (*info) expand_view(**info);
     }
+  }
+
+  void expand_view(const autograd::ViewInfo& view) {
+    own(view.base_, Link::kPart, "_base");
+    if (!view.view_fn_) return;  // only views of subclasses and of complex tensors are replayed
+    // The generated inverse is a lambda that captures the view's input first, then its arguments.
+    const bool has_inverse =
+        std::strstr(view.rev_view_fn_.target_type().name(), "ADInplaceOrView") &&
+        **reinterpret_cast<void* const* const*>(&view.rev_view_fn_) == view.base_.impl_.get();
+    if (has_inverse) own(view.base_, Link::kPart, "_base");
+    // Our own copies must be gone before references are counted.
+    std::vector<c10::TensorImpl*> arguments;
+    for (const at::Tensor& each : view.view_fn_->get_tensors())
+      arguments.insert(arguments.end(), 1 + has_inverse, each.impl_.get());
+    for (c10::TensorImpl* const& argument : arguments)
+      own(reinterpret_cast<const at::TensorBase&>(argument), Link::kPart, "view argument");
   }
 
   void expand_storage(c10::StorageImpl& storage) {

@@ -5,7 +5,7 @@ import numpy as np
 from graphtrace.analysis.ledger import Growth
 from graphtrace.analysis.patterns import RESTART, Pattern, Patterns
 from graphtrace.analysis.tree import Entry
-from graphtrace.snapshots.schema import Array, Flag, Kind, Link
+from graphtrace.snapshots.schema import Array, Author, Flag, Kind, Link
 
 MOST_BESIDES_PARAMETERS = 0.05
 
@@ -50,7 +50,18 @@ class Anchors:
             return not any(_matters(child, pattern) for child in pattern.children)
         if pattern.is_module and self.is_parameters(pattern) and not pattern.nodes:
             return True
-        return _is_collection(pattern)
+        return _is_collection(pattern) or self._is_library_closure(pattern)
+
+    def _is_library_closure(self, pattern: Pattern) -> bool:
+        """Such as what torch.func.vjp returns. The user can drop it, but not its variables."""
+        author, target = self.patterns.heap.vertices.author, self.patterns.tree.target
+        return bool(pattern.children) and all(
+            child.link == RESTART
+            and self.patterns.kind_of(child) == Kind.CELL
+            and author[target[child.edge]] != Author.USER
+            and not (self.growth and self.growth.grows(child.text))
+            for child in pattern.children
+        )
 
     def _parameter_bytes(self) -> dict[int, int]:
         flags, target = self.patterns.heap.vertices.flags, self.patterns.tree.target

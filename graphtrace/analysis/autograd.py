@@ -105,7 +105,7 @@ class Tables:
             Graph(at, int(nodes[at]), int(sizes[at]), int(steps[at]), [])
             for at in range(len(nodes))
         ]
-        for at, group in zip(*pairs(ids, ownership.group_of[members]), strict=True):
+        for at, group in np.transpose(pairs(ids, ownership.group_of[members])).tolist():
             found[at].holders = list(dict.fromkeys(found[at].holders + self._paths(group)))
         return sorted(found, key=lambda each: (-each.saved_bytes, -each.nodes))
 

@@ -32,6 +32,7 @@ def assert_no_leaks() -> Callable[..., None]:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
+    __tracebackhide__ = True
     marker = item.get_closest_marker("no_leaks")
     if marker is None:
         return (yield)

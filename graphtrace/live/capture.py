@@ -43,7 +43,9 @@ _INSPECTED = (
 def capture(subject: object = None, error: BaseException | None = None) -> Heap:
     """Keeps `subject` even if it leads to no tensor, and takes `error`'s frames as still running."""
     native = extension()
-    columns = native.capture(cuda.can_list_blocks(), subject, _frames_of(error))
+    # By id(), since an argument on the value stack would count as a reference from native code.
+    subject_id = 0 if subject is None else id(subject)
+    columns = native.capture(cuda.can_list_blocks(), subject_id, _frames_of(error))
     step, _, clock, _ = native.counters()
     moment = Moment(time.time(), step or None, clock, gc.isenabled(), columns["settled"])
     moment.timeline = [list(point) for point in native.timeline()]

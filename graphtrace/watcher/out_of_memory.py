@@ -1,6 +1,5 @@
 """Explains an out-of-memory error: a leak, one step that is too big, or fragmentation."""
 
-import time
 import traceback
 from dataclasses import dataclass
 from typing import Any
@@ -30,7 +29,6 @@ class Failure:
     requested: int
     unused: int = 0  # reserved by the CUDA allocator, but free
     heap: Heap | None = None
-    time: float = 0.0
 
     def read_allocator(self) -> None:
         if self.device != "cpu":
@@ -56,7 +54,7 @@ def failure_behind(error: BaseException, latest: Failure | None) -> Failure:
     on_cuda = torch.cuda.is_initialized() and "CUDA" in str(error.args[:1])
     if latest and (latest.device != "cpu") == on_cuda and not isinstance(error, MemoryError):
         return latest
-    return Failure(f"cuda:{torch.cuda.current_device()}" if on_cuda else "cpu", 0, time=time.time())
+    return Failure(f"cuda:{torch.cuda.current_device()}" if on_cuda else "cpu", 0)
 
 
 def explain(
@@ -65,15 +63,15 @@ def explain(
     """Adds to `leaks` what piled up too fast for three captures to see."""
     heap, device = now.heap, failure.device
     live = heap.bytes_by_device(heap.row[heap.buffers.vertex]).get(device, 0)
+    would_fit = failure.unused >= failure.requested > 0
+    # A leak's last request often fits in the scraps too, so those must be a large share.
+    is_fragmented = would_fit and failure.unused >= LEAK_SHARE * (live + failure.unused)
     known = {leak.fingerprint for leak in leaks}
-    leaks += [
-        each for each in _piles(now, device, LEAK_SHARE * live) if each.fingerprint not in known
-    ]
+    piles = [] if is_fragmented else _piles(now, device, LEAK_SHARE * live)
+    leaks += [each for each in piles if each.fingerprint not in known]
     leaked = sum(each.bytes_by_device.get(device, 0) + each.shared_bytes for each in leaks)
-    if leaked >= max(LEAK_SHARE * live, failure.requested - failure.unused, 1):
-        verdict = "leak"
-    else:
-        verdict = "fragmentation" if failure.unused >= failure.requested > 0 else "step"
+    is_leak = leaked >= max(LEAK_SHARE * live, failure.requested - failure.unused, 1)
+    verdict = "leak" if is_leak and not is_fragmented else "fragmentation" if would_fit else "step"
 
     lines = breakdown.by_line(heap.sites, breakdown.site_sizes(heap), heap.sources)
     frames = [

@@ -38,6 +38,7 @@ def isolated(test):
 
     @functools.wraps(test)
     def wrapper(**arguments):
+        __tracebackhide__ = True
         in_new_process(call_undecorated, test.__module__, test.__name__, arguments)
 
     return wrapper

@@ -1,0 +1,150 @@
+"""`graphtrace run` behaves as `python` does, and needs nothing of the script."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.helpers import cli, first_paths, python, report_of, run_and_report, write
+
+LIKE_PYTHON = {
+    "surroundings": "import sys\nprint(sys.argv, sys.path[0], __name__, __file__, sorted(globals()))",
+    "exit code": "raise SystemExit(5)",
+    "exit message": "raise SystemExit('stopped')",
+    "traceback": "def fail():\n    raise KeyError('x')\nfail()",
+    "syntax error": "def (",
+    "pickled class": "import pickle\nclass A: pass\nprint(type(pickle.loads(pickle.dumps(A()))))",
+    "spawn": "import multiprocessing as m\ndef f(x): return -x\nif __name__ == '__main__':\n"
+    "    with m.get_context('spawn').Pool(1) as pool: print(pool.map(f, [1]))",
+    "late thread": "import threading\nthreading.Timer(0.2, print, ['late']).start()",
+    "BOM and CRLF": "\ufeffprint('é')\r\nprint(2)\r\n",
+}
+
+
+@pytest.mark.parametrize("case", LIKE_PYTHON)
+@pytest.mark.parametrize("start", [["my código/train.py"], ["-m", "my código.train"]], ids=" ".join)
+def test_like_python(tmp_path, case, start):
+    write(tmp_path, LIKE_PYTHON[case], "my código/train.py")
+    words = [*start, "-o", "x y", "--help", "--", "-m"]
+    plain, ours = python(*words, cwd=tmp_path), cli("run", *words, cwd=tmp_path)
+    assert (ours.returncode, ours.stdout) == (plain.returncode, plain.stdout)
+    kept = [line for line in ours.stderr.splitlines() if not line.startswith("graphtrace:")]
+    assert kept == plain.stderr.splitlines()
+
+
+EVALUATION = """
+import sys, time, torch
+def main():
+    model, scores = torch.nn.Sequential(torch.nn.Linear(64, 512), torch.nn.Tanh()), []
+    for _ in range(30):
+        scores.append(model(torch.randn(256, 64)).mean())
+    {ending}
+main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"), [("pass", 3), ("sys.exit(0)", 3), ("sys.exit(4)", 4), ("1 / 0", 1)]
+)
+def test_a_local_of_main_with_no_steps(tmp_path, ending, status):
+    result, report = run_and_report(tmp_path, EVALUATION.format(ending=ending), "--fail-on-leak")
+    assert (result.returncode, result.stdout) == (status, "")
+    (leak,) = report["leaks"]
+    assert (leak["paths"], leak["kept_at"]["line"]) == (["train.main().scores[*]"], 6)
+    assert leak["bytes"] == 30 * (256 * 4 * (64 + 512) + 4)
+    assert "Leak 1 of 1" in result.stderr and "\x1b" not in result.stderr
+
+
+def test_ctrl_c(tmp_path):
+    script = write(tmp_path, EVALUATION.format(ending="print(flush=True); time.sleep(99)"))
+    command = [sys.executable, "-m", "graphtrace", "run", "-o", tmp_path, script]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as job:
+        job.stdout.readline()
+        job.send_signal(signal.SIGINT)
+        stderr = job.communicate()[1].decode()
+    assert job.returncode == -signal.SIGINT
+    assert stderr.count("KeyboardInterrupt") == 1
+    assert first_paths(report_of(tmp_path)["leaks"]) == ["train.main().scores[*]"]
+
+
+HEALTHY = {
+    "loading data, then training": """
+        import torch
+        data = [torch.randn(64, 64) for _ in range(500)]
+        model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(30)))
+        optimizer, losses = torch.optim.Adam(model.parameters()), []
+        for batch in data[:60]:
+            optimizer.zero_grad()
+            loss = model(batch).mean()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+    """,
+    "one long forward pass": """
+        import torch
+        cell, state, outputs = torch.nn.GRUCell(64, 64), None, []
+        for x in torch.randn(200, 32, 64):
+            outputs.append(state := cell(x, state))
+        torch.stack(outputs).sum().backward()
+    """,
+    "evaluation under no_grad": """
+        import torch
+        model, total = torch.nn.Linear(64, 512), 0
+        with torch.no_grad():
+            for _ in range(200):
+                total += model(torch.randn(256, 64)).mean()
+    """,
+}
+
+
+@pytest.mark.parametrize("case", HEALTHY)
+def test_healthy_scripts(tmp_path, case):
+    result, report = run_and_report(tmp_path, HEALTHY[case], "--fail-on-leak")
+    assert (result.returncode, report["leaks"]) == (0, []), result.stderr
+
+
+def test_a_hugging_face_evaluation_frees_what_it_says(tmp_path):
+    result, report = run_and_report(
+        tmp_path,
+        """
+        import atexit, torch, transformers
+        from graphtrace.native.loader import extension
+        config = transformers.GPT2Config(n_layer=2, n_embd=64, n_head=2, vocab_size=999)
+        model, losses = transformers.GPT2LMHeadModel(config).eval(), []
+        for _ in range(10):
+            ids = torch.randint(999, (2, 32))
+            outputs = model(ids, labels=ids)
+            losses.append(outputs.loss)
+
+        @atexit.register
+        def measure():
+            before = extension().counters()[1]
+            losses.clear()
+            print(before - extension().counters()[1])
+        """,
+    )
+    (leak,) = report["leaks"]
+    assert (leak["paths"], leak["bytes"]) == (["train.losses[*]"], int(result.stdout))
+    assert (leak["origins"][0]["line"], leak["kept_at"]["line"]) == (8, 9)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["run", "missing.py"], "missing.py: No such file"),
+        (["run"], "name a script"),
+        (["report", "."], "has no files of a watched job"),
+        (["report", "missing"], "missing: No such file"),
+        (["dump", "."], "no running job"),
+    ],
+)
+def test_bad_input(tmp_path, words, message):
+    result = cli(*words, cwd=tmp_path)
+    assert result.returncode == 2 and message in result.stderr.splitlines()[-1]
+
+
+def test_importing_and_help_load_nothing_heavy():
+    result = python("-X", "importtime", "-m", "graphtrace", "--help")
+    loaded = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "graphtrace.cli.run" in loaded and not {"torch", "numpy"} & loaded
