@@ -6,6 +6,7 @@
 #include <malloc.h>
 
 #include "capture/capture.h"
+#include "capture/other_threads.h"
 #include "capture/torch_objects.h"
 #include "compat/python.h"
 #include "trace/alarms.h"
@@ -141,14 +142,15 @@ void configure(const py::dict& types, const py::list& script_handles, py::handle
   for (const auto& [prefix, author] : authors)
     author_rules.emplace_back(prefix, static_cast<Author>(author));
   install_python_stacks(module_call.ptr());
+  count_tensor_destructors(classes.tensor);
 }
 
 py::list live_instances(const py::tuple& bases) {
   std::vector<PyObject*> objects = tracked_objects();
   for (PyObject* object : python::frozen_objects()) objects.push_back(object);
   HashMap<bool> wanted;
-  std::vector<py::object>
-      found;  // before any Python object is made, which could start a collection
+  // Filled before any Python object is made, which could start a collection.
+  std::vector<py::object> found;
   for (PyObject* object : objects) {
     const bool* known = wanted.find(address_of(Py_TYPE(object)));
     if (!known) {

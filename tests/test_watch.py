@@ -1,5 +1,6 @@
 """What the watcher reports, and what it keeps quiet about."""
 
+import collections
 import json
 import logging
 import sys
@@ -91,7 +92,10 @@ def test_a_leak_of_nodes_alone(tmp_path):
         for _ in range(1500):
             total += job.step()
         assert names(watcher) == ["total"]
-    assert watcher.leaks[0].nodes_per_step == 8
+    assert (watcher.leaks[0].nodes_per_step, len(watcher.leaks[0].paths)) == (
+        pytest.approx(8, 0.01),
+        1,
+    )
 
 
 @isolated
@@ -149,8 +153,6 @@ def outputs_cleared_each_epoch(job, app, step):
 
 
 def bounded_replay_buffer(job, app, step):
-    import collections
-
     job.step()
     vars(app).setdefault("replay", collections.deque(maxlen=10_000)).append(torch.ones(4096))
 

@@ -67,12 +67,13 @@ void compact(Heap& heap, const std::vector<bool>& kept) {
 
 void capture(Heap& heap, const KnownClasses& classes, const Request& request) {
   const auto& [list_cuda_blocks, subject, ended_frames] = request;
+  wait_for_tensor_destructors();
   // First, because it may run Python code. From here on the heap must not change.
   const std::vector<PyObject*> tracked = tracked_objects();
   const OtherThreads others = wait_for_other_threads();
-  heap.settled = others.at_rest;
+  heap.settled = others.at_rest && !others.destroying_tensors;
 
-  PythonObjects python(heap, classes, others.exist);
+  PythonObjects python(heap, classes, others);
   python.walk(tracked, ended_frames);
   resolve_buffers(python,
                   list_cuda_blocks ? hooks::cuda_blocks() : std::vector<tracer::OldBlock>());

@@ -1,18 +1,28 @@
 #include "capture/other_threads.h"
 
-#include <Python.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <chrono>
 #include <fstream>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace graphtrace {
 namespace {
 
 using namespace std::chrono_literals;
+
+destructor real_tensor_dealloc;
+int running_destructors = 0;  // under the GIL
+
+void on_tensor_dealloc(PyObject* tensor) {
+  ++running_destructors;
+  real_tensor_dealloc(tensor);
+  if (running_destructors) --running_destructors;  // a fork may have reset it
+}
 
 bool is_running(unsigned long thread) {
   std::string status;
@@ -23,20 +33,35 @@ bool is_running(unsigned long thread) {
 
 }  // namespace
 
+void count_tensor_destructors(PyTypeObject* tensor) {
+  real_tensor_dealloc = std::exchange(tensor->tp_dealloc, on_tensor_dealloc);
+  pthread_atfork(nullptr, nullptr, [] { running_destructors = 0; });
+}
+
+void wait_for_tensor_destructors() {
+  const auto deadline = std::chrono::steady_clock::now() + 500ms;
+  while (running_destructors && std::chrono::steady_clock::now() < deadline) {
+    PyThreadState* thread = PyEval_SaveThread();
+    std::this_thread::sleep_for(50us);
+    PyEval_RestoreThread(thread);
+  }
+}
+
 OtherThreads wait_for_other_threads() {
   std::vector<unsigned long> others;  // autograd's device threads have a thread state too
   for (PyThreadState* thread = PyInterpreterState_ThreadHead(PyInterpreterState_Get()); thread;
        thread = PyThreadState_Next(thread))
     if (thread != PyThreadState_Get()) others.push_back(thread->native_thread_id);
-  if (others.empty()) return {false, true};
+  const bool destroying = running_destructors;
+  if (others.empty()) return {false, true, destroying};
 
   const auto deadline = std::chrono::steady_clock::now() + 500ms;
   // Twice in a row, because one thread may have just woken another.
   for (int quiet = 0; (quiet = std::ranges::any_of(others, is_running) ? 0 : quiet + 1) < 2;) {
-    if (std::chrono::steady_clock::now() > deadline) return {true, false};
+    if (std::chrono::steady_clock::now() > deadline) return {true, false, destroying};
     std::this_thread::sleep_for(200us);
   }
-  return {true, true};
+  return {true, true, destroying};
 }
 
 }  // namespace graphtrace

@@ -7,8 +7,8 @@
 
 namespace graphtrace {
 
-PythonObjects::PythonObjects(Heap& heap, const KnownClasses& classes, bool pin)
-    : heap(heap), types(classes, heap), torch_(make_torch_objects(*this, pin)) {}
+PythonObjects::PythonObjects(Heap& heap, const KnownClasses& classes, OtherThreads others)
+    : heap(heap), types(classes, heap), others(others), torch_(make_torch_objects(*this)) {}
 
 PythonObjects::~PythonObjects() = default;
 
@@ -22,7 +22,7 @@ Id PythonObjects::vertex(PyObject* object) {
 }
 
 Id PythonObjects::discover(PyObject* object, TypeFacts facts) {
-  if (facts.species == Species::kLeaf) return kNone;
+  if (facts.species == Species::kLeaf || !Py_REFCNT(object)) return kNone;  // 0: being destroyed
   if (facts.species == Species::kPlain && !PyObject_IS_GC(object)) return kNone;  // a static type
   Id id = facts.species > Species::kArray ? torch_->wrapped_by(object, facts.species) : kNone;
   if (id != kNone) return id;
@@ -142,7 +142,12 @@ void PythonObjects::claim_temporaries(Id id, python::Frame* frame) {
     const Id target = heap.find(slot);
     if (target == kNone || heap.vertices[target].unseen <= 0) continue;
     auto* object = static_cast<PyObject*>(heap.vertices[target].object);
-    if (object == slot && (stack.depth_known || PyIter_Check(object) || PyMethod_Check(object)))
+    if (object != slot || !(stack.depth_known || PyIter_Check(object) || PyMethod_Check(object)))
+      continue;
+    // Such as `total` during `total += step()`, which is no second owner to a programmer.
+    if (heap.vertices[target].kind == Kind::kTensor && Py_REFCNT(object) > 1)
+      --heap.vertices[target].unseen;
+    else
       heap.connect(id, target, Link::kInner, heap.text("temporary"));
   }
 }

@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "capture/other_threads.h"
 #include "capture/python_types.h"
 #include "compat/python.h"
 
@@ -12,7 +13,7 @@ class TorchObjects;
 
 class PythonObjects {
  public:
-  PythonObjects(Heap& heap, const KnownClasses& classes, bool pin);
+  PythonObjects(Heap& heap, const KnownClasses& classes, OtherThreads others);
   ~PythonObjects();
 
   // kNone for null, and for an object that can hold nothing.
@@ -23,6 +24,7 @@ class PythonObjects {
 
   Heap& heap;
   PythonTypes types;
+  const OtherThreads others;
 
  private:
   Id discover(PyObject* object, TypeFacts facts);

@@ -40,8 +40,7 @@ const Value* pybind_value(PyObject* wrapper) {
 
 class Walker final : public TorchObjects {
  public:
-  Walker(PythonObjects& python, bool pin)
-      : python_(python), heap_(python.heap), vertices_(python, pin) {}
+  explicit Walker(PythonObjects& python) : python_(python), heap_(python.heap), vertices_(python) {}
 
   void add_roots() override {
     for (const auto& queue : hooks::failed_backward_queues()) {
@@ -206,7 +205,8 @@ class Walker final : public TorchObjects {
   }
 
   void expand_history(autograd::AutogradMeta& meta) {
-    own(meta.grad_, Link::kAttribute, "grad");
+    if (!python_.others.destroying_tensors || heap_.find(meta.grad_.impl_.get()) != kNone)
+      own(meta.grad_, Link::kAttribute, "grad");
     if (const Id node = vertex(meta.grad_fn_); node != kNone) {
       // A tensor's tp_traverse shows its node's Python object, if it is the node's sole owner.
       const bool shown = kNodeKeepsWrapper ? heap_.vertices[node].object != nullptr
@@ -304,7 +304,8 @@ class Walker final : public TorchObjects {
     if (!kNodeKeepsWrapper) own(context, Link::kContent, "", Sight::kSeen);
     heap_.vertices[source_].type = python_.types.of(context).name;
     // They lie in `ctx`, and change only under the GIL, but it is the node's death that frees them.
-    own_saved(reinterpret_cast<THPFunction*>(context)->saved_variables, "tensors");
+    if (!python_.others.destroying_tensors)
+      own_saved(reinterpret_cast<THPFunction*>(context)->saved_variables, "tensors");
   }
 
   void expand_saved(Node& node, const NodeType& type) {
@@ -382,8 +383,8 @@ class Walker final : public TorchObjects {
 
 }  // namespace
 
-std::unique_ptr<TorchObjects> make_torch_objects(PythonObjects& python, bool pin) {
-  return std::make_unique<Walker>(python, pin);
+std::unique_ptr<TorchObjects> make_torch_objects(PythonObjects& python) {
+  return std::make_unique<Walker>(python);
 }
 
 bool is_node_wrapper(PyObject* object) { return autograd::THPCppFunction_Check(object); }

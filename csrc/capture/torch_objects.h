@@ -28,7 +28,7 @@ class TorchObjects {
 };
 
 // `pin` holds on to what is found until the walk ends, since other threads may let go of it.
-std::unique_ptr<TorchObjects> make_torch_objects(PythonObjects& python, bool pin);
+std::unique_ptr<TorchObjects> make_torch_objects(PythonObjects& python);
 
 bool is_node_wrapper(PyObject* object);
 

@@ -27,7 +27,8 @@ struct NodeType {
 
 class TorchVertices {
  public:
-  TorchVertices(PythonObjects& python, bool pin) : python_(python), heap_(python.heap), pin_(pin) {}
+  explicit TorchVertices(PythonObjects& python)
+      : python_(python), heap_(python.heap), pin_(python.others.exist) {}
 
   Id of(const at::TensorBase& tensor) {
     if (!tensor.defined()) return kNone;
@@ -35,7 +36,7 @@ class TorchVertices {
     if (const Id known = heap_.find(impl); known != kNone) return known;
     const Id id = add(Kind::kTensor, impl, tensor.use_count(), impl->pyobj_slot()->load_pyobj(),
                       tensor_name_);
-    if (pin_) pinned_tensors_.push_back(tensor);
+    if (pin_ && id != kNone) pinned_tensors_.push_back(tensor);
     return id;
   }
 
@@ -45,7 +46,7 @@ class TorchVertices {
     if (const Id known = heap_.find(impl); known != kNone) return known;
     const Id id = add(Kind::kStorage, impl, storage.use_count(), impl->pyobj_slot()->load_pyobj(),
                       storage_name_);
-    if (pin_) pinned_storages_.push_back(storage);
+    if (pin_ && id != kNone) pinned_storages_.push_back(storage);
     return id;
   }
 
@@ -53,8 +54,10 @@ class TorchVertices {
   Id of(const torch_compat::NodePtr& node, int borrowed = 0) {
     if (!node) return kNone;
     if (const Id known = heap_.find(node.get()); known != kNone) return known;
+    if (!node.use_count()) return kNone;  // its type may be gone already
     const Id id = add(Kind::kNode, node.get(), node.use_count(), torch_compat::kept_wrapper(*node),
                       type_of(*node).name);
+    if (id == kNone) return id;
     heap_.vertices[id].unseen -= borrowed;
     if (pin_ || borrowed) pinned_nodes_.push_back(node);
     return id;
@@ -91,6 +94,7 @@ class TorchVertices {
 
  private:
   Id add(Kind kind, const void* address, size_t count, PyObject* wrapper, int32_t type_name) {
+    if (!count || (wrapper && !Py_REFCNT(wrapper))) return kNone;  // a paused destructor has it
     auto references = static_cast<int64_t>(count);
     // Leave out the wrapper's reference to us, and ours to it, which exists while we have others.
     if (wrapper) references += Py_REFCNT(wrapper) - 1 - (count > 1);

@@ -31,6 +31,7 @@ class Ledger:
     def __init__(self, patterns: Patterns) -> None:
         moment = patterns.heap.moment
         self.step, self.time, self.clock = moment.step, moment.time, moment.clock
+        self.last_backward = moment.last_backward
         self.amounts: dict[str, Amount] = {}
         for each in patterns.all:
             # A cell has the same text as its value, and the same bytes.

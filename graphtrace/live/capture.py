@@ -46,8 +46,10 @@ def capture(subject: object = None, error: BaseException | None = None) -> Heap:
     # By id(), since an argument on the value stack would count as a reference from native code.
     subject_id = 0 if subject is None else id(subject)
     columns = native.capture(cuda.can_list_blocks(), subject_id, _frames_of(error))
-    step, _, clock, _ = native.counters()
-    moment = Moment(time.time(), step or None, clock, gc.isenabled(), columns["settled"])
+    step, _, clock, last_backward = native.counters()
+    moment = Moment(
+        time.time(), step or None, clock, last_backward, gc.isenabled(), columns["settled"]
+    )
     moment.timeline = [list(point) for point in native.timeline()]
     moment.files = _user_modules()
     if note := cuda.note():

@@ -38,13 +38,12 @@ class Moment:
     time: float = 0.0
     step: int | None = None  # None where no step has been seen
     clock: int = 0
+    last_backward: int = 0  # a reading of the clock
     gc_enabled: bool = True
     settled: bool = True  # other threads had come to rest
     profiler_records_shapes: bool = False
     notes: list[str] = field(default_factory=list)
-    files: dict[str, str] = field(
-        default_factory=dict
-    )  # the user's modules, by their name in paths
+    files: dict[str, str] = field(default_factory=dict)  # the user's modules, by name
     timeline: list[list[float]] = field(default_factory=list)  # time, step, live, floor, peak
 
 

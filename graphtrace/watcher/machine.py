@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from graphtrace.native.loader import extension
+
 RANK_VARIABLES = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
@@ -61,5 +63,16 @@ def free_bytes(device: str) -> int:
     return max(free, 0)
 
 
+def host_bytes() -> tuple[int, int]:
+    """What malloc has handed out, and the size of the address space."""
+    mapped, resident = _mapped_and_resident()
+    return extension().malloc_bytes() or resident, mapped  # 0 under another malloc
+
+
 def resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return _mapped_and_resident()[1]
+
+
+def _mapped_and_resident() -> list[int]:
+    pages = Path("/proc/self/statm").read_bytes().split()[:2]
+    return [int(count) * os.sysconf("SC_PAGE_SIZE") for count in pages]

@@ -23,7 +23,6 @@ from graphtrace.watcher.merge import measured
 from graphtrace.watcher.trigger import Budget, Trigger
 
 TICK_SECONDS, STEPPED_TICK_SECONDS = 0.1, 0.5
-HEAP_SAMPLING_SHARE = 0.001
 CAPTURES_PER_LOOP = 3
 HOLDERS_IN_FILES = 20
 
@@ -45,13 +44,13 @@ class Monitor:
         self.seconds_capturing = 0.0
         self.captures = 0
         self._native = extension()
-        self._by_step, self._by_time = Trigger(Budget(0.005, 14)), Trigger(Budget(0.005, 10))
+        self._by_step = Trigger(Budget(0.005, 14), machine.host_bytes)
+        self._by_time = Trigger(Budget(0.005, 10), machine.host_bytes)
         self._loop_budget, self._failure_budget = Budget(0.001, 15), Budget(0.001, 1)
         self._busy, self._stopped = threading.Lock(), threading.Event()
         self._announced = set[str]()
         self._failure: out_of_memory.Failure | None = None
         self._last_ring = (-1, 0)  # step, times rung
-        self._heap_due, self._modules = 0.0, 0
         self._at_frame_exit: Diagnosis | None = None
         self._has_steps = self._dump_is_waiting = False
 
@@ -75,7 +74,7 @@ class Monitor:
             cause = out_of_memory.find_error(error)
             failure = cause and out_of_memory.failure_behind(cause, self._failure)
             now = Diagnosis(failure.heap) if failure and failure.heap else self._capture(error)
-            self.verdicts.close(now, self._native.counters()[3])
+            self.verdicts.close(now)
             leaks = self.verdicts.all()
             facts = cause and failure and out_of_memory.explain(now, failure, cause, leaks)
             if not cause and (before := self._at_frame_exit) and _live(before) > 2 * _live(now):
@@ -89,7 +88,7 @@ class Monitor:
 
     def _on_step(self, step: int, floor: int) -> None:
         self._has_steps = True
-        if self._by_step.is_due(floor, self._heap_bytes()):
+        if self._by_step.is_due(floor):
             self._examine(self._by_step, self.verdicts.stepped, self.verdicts.after_step)
         if self._dump_is_waiting:
             self._dump()
@@ -105,21 +104,8 @@ class Monitor:
                 if self._has_steps or tracing.is_driven() or self._busy.locked():
                     continue
                 self.on_pile_up()  # in case the main thread is blocked, and cannot hear the alarm
-                if self._by_time.is_due(self._native.sample()[3], self._heap_bytes()):
+                if self._by_time.is_due(self._native.sample()[3]):
                     self._examine(self._by_time, self.verdicts.timed, self.verdicts.after_time)
-
-    def _heap_bytes(self) -> int | None:
-        """malloc's count walks its free lists, so it is read only as often as is cheap."""
-        if len(sys.modules) != self._modules:  # imports grow the heap too
-            self._modules = len(sys.modules)
-            self._by_step.forget_heap()
-            self._by_time.forget_heap()
-        started = time.monotonic()
-        if started < self._heap_due:
-            return None
-        heap = self._native.malloc_bytes() or machine.resident_bytes()  # 0 under another malloc
-        self._heap_due = started + (time.monotonic() - started) / HEAP_SAMPLING_SHARE
-        return heap
 
     def _examine(
         self,
@@ -162,7 +148,7 @@ class Monitor:
         with self._working() as free:
             if free:
                 now = self._at_frame_exit = self._capture()
-                self.verdicts.close(now, self._native.counters()[3], exiting=True)
+                self.verdicts.close(now, exiting=True)
                 self._publish(now, [], [])
 
     def on_out_of_memory(self, device: int, size: int) -> None:

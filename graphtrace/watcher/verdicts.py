@@ -7,7 +7,7 @@ import numpy as np
 from graphtrace.analysis.diagnosis import Diagnosis, Grown
 from graphtrace.analysis.finding import Finding
 from graphtrace.analysis.ledger import Growth, Ledger
-from graphtrace.snapshots.schema import Author, Flag, Kind
+from graphtrace.snapshots.schema import Array, Author, Flag, Kind
 
 SHORTEST_HALF_STEPS = 16
 SHORTEST_HALF_SECONDS = 1.5
@@ -56,7 +56,7 @@ class Verdicts:
         self._judge_loop(now, _ends(self.loop))
         self.loop.append(now.ledger)
 
-    def close(self, now: Diagnosis, last_backward: int, exiting: bool = False) -> None:
+    def close(self, now: Diagnosis, exiting: bool = False) -> None:
         """The last look at the job, or if `exiting`, at a function that is about to return."""
         step = now.ledger.step or 0
         before = [each for each in self.stepped if (each.step or 0) < step]
@@ -66,9 +66,7 @@ class Verdicts:
         for ledgers in (self.timed, self.loop):
             self._judge_loop(now, _ends(ledgers))
         for key, suspect in list(self.suspects.items()):
-            if not suspect.is_certain and not self._still_suspect(
-                now, suspect, last_backward, exiting
-            ):
+            if not suspect.is_certain and not self._still_suspect(now, suspect, exiting):
                 del self.suspects[key]
 
     def _judge_steps(self, now: Diagnosis, earlier: list[Ledger]) -> None:
@@ -94,16 +92,14 @@ class Verdicts:
                 found.append(finding)
         return found
 
-    def _still_suspect(
-        self, now: Diagnosis, suspect: Suspect, last_backward: int, exiting: bool
-    ) -> bool:
+    def _still_suspect(self, now: Diagnosis, suspect: Suspect, exiting: bool) -> bool:
         if suspect.seen_at != now.ledger.clock:
             self._judge_loop(now, suspect.earlier)
             suspect = self.suspects[suspect.finding.fingerprint]
         finding = suspect.finding
         if suspect.seen_at != now.ledger.clock:
             # It has stopped, or gone. Graphs that no backward() ever used were a leak all the same.
-            return finding.kind == "graph" and last_backward < suspect.seen_at
+            return finding.kind == "graph" and now.ledger.last_backward < suspect.seen_at
         if not exiting or "()" not in finding.paths[0]:
             return True
         suspect.is_certain = finding.bytes >= finding.shared_bytes and finding.exact
@@ -178,7 +174,7 @@ def _is_loop_leak(grown: Grown) -> bool:
     if root.endswith(".forward"):
         return False  # one forward pass, however long
     if grown.nodes_grow:
-        return True
+        return not _was_one_pass(grown)
     if heap.moment.step is not None:
         return False  # an evaluation that gathers its outputs, between steps
 
@@ -188,23 +184,23 @@ def _is_loop_leak(grown: Grown) -> bool:
     is_library_local = (
         heap.vertices.kind[first] == Kind.FRAME and heap.vertices.author[first] != Author.USER
     )
-    in_model = (
-        heap.vertices.flags[
-            tree.parent[tree.parent[tree.source[edges[-1]]] % len(heap)] % len(heap)
-        ]
-        & Flag.MODULE
-    )
-    if (
-        is_library_local
-        and len(edges) <= 3
-        or in_model
-        and heap.vertices.flags[target] & (Flag.MODULE | Flag.PARAMETER)
-    ):
+    flags = heap.vertices.flags
+    is_layer = flags[target] & (Flag.MODULE | Flag.PARAMETER)
+    in_model = (flags[tree.target[edges[-4:-1]]] & Flag.MODULE).any()
+    if (is_library_local and len(edges) <= 3) or (is_layer and in_model):
         return False
     return is_recent_in_allocations(heap.buffers.clock[grown.buffers], heap.moment.clock)
 
 
-def is_recent_in_allocations(clocks: "np.ndarray", now: int) -> bool:
+def _was_one_pass(grown: Grown) -> bool:
+    """No backward ran while the graph grew, and one has run through it since."""
+    first, *_, previous, _ = grown.growth.ledgers
+    sites = grown.heap.nodes.site[grown.nodes]
+    ran = grown.heap.site_rows.backpropagated[sites[sites >= 0]].max(initial=0)
+    return bool(previous.last_backward <= first.clock and ran > previous.clock)
+
+
+def is_recent_in_allocations(clocks: Array, now: int) -> bool:
     """Whether the newest of these allocations is no further back than their usual spacing allows."""
     clocks = clocks[clocks > 0]
     if not len(clocks):

@@ -1,0 +1,212 @@
+"""For each rule: the advice is given, and once it is applied the leak is gone."""
+
+import collections
+import gc
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import graphtrace
+from benchmarks.processes import in_new_process
+from benchmarks.scoring import imported
+from graphtrace.analysis import advice
+
+PRELUDE = """
+import atexit, collections, functools, gc, sys, traceback, weakref, torch
+from torch import nn
+net = nn.Sequential(nn.Linear(64, 64), nn.Tanh())
+x = lambda: torch.randn(64, 64)
+"""
+
+
+class Case(NamedTuple):
+    rule: str
+    says: str
+    program: str
+    edit: tuple[str, str] | None = None  # None applies the report's own fixed line
+    leaks: bool = True  # or else it only holds
+
+
+CASES = [
+    Case(
+        "graphs_pile_up",
+        "`kept` keeps tensors that require grad",
+        "kept = []\ndef step():\n  kept.append(net(x()).mean())",
+    ),
+    Case(
+        "running_total",
+        "the nodes of every step's graph",
+        "total = 0\ndef step():\n  global total\n  loss = net(x()).mean()\n  loss.backward()\n"
+        "  total += loss",
+    ),
+    Case("small_view", "clone()", "kept = []\ndef step():\n  kept.append(x()[0, :2])"),
+    Case(
+        "stored_exception",
+        "each traceback keeps every local",
+        "errors = []\ndef fail(batch): raise KeyError\ndef step():\n  try: fail(x())\n"
+        "  except KeyError as error:\n    errors.append(error)",
+    ),
+    Case(
+        "carried_state",
+        "This changes gradients",
+        "state = x()\ndef step():\n  global state\n  state = net(state)",
+        ("net(state)", "net(state.detach())"),
+    ),
+    Case(
+        "sliding_window",
+        "deque(maxlen=",
+        "window = torch.zeros(4, 64)\nrows = collections.deque(maxlen=4)\ndef step():\n"
+        "  global window\n  row = net(x()).mean(0)\n  window = torch.cat((window[1:], row[None]))",
+        ("window = torch.cat((window[1:], row[None]))", "rows.append(row); torch.stack([*rows])"),
+    ),
+    Case(
+        "create_graph",
+        "set `.grad` to None",
+        "def step():\n  net(x()).mean().backward(create_graph=True)",
+        ("True)", "True); net.zero_grad()"),
+    ),
+    Case(
+        "output_on_context",
+        "ctx.save_for_backward()",
+        "class F(torch.autograd.Function):\n  @staticmethod\n  def forward(ctx, a):\n"
+        "    out = a * 2\n    ctx.out = out\n    return out\n"
+        "gc.disable()\ndef step():\n  F.apply(net(x()))",
+        ("ctx.out = out", "ctx.save_for_backward(out)"),
+    ),
+    Case(
+        "stuck_cycle",
+        "pack tensor.detach()",
+        "def step():\n  with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t):\n"
+        "    net(x())",
+        ("hooks(lambda t: t,", "hooks(lambda t: t.detach(),"),
+    ),
+    Case(
+        "stuck_cycle",
+        "a detached copy of `seen`",
+        "def step():\n  out = net(x())\n  seen = out.sum()\n  out.register_hook(lambda g: g * seen)",
+        ("out.sum()", "out.sum().detach()"),
+    ),
+    Case(
+        "collectable_cycle",
+        "gc.collect() would free it",
+        "gc.disable()\nclass Box: pass\ndef step():\n  box = Box()\n  box.data = x()\n  box.me = box",
+        ("= box", "= weakref.ref(box)"),
+    ),
+    Case(
+        "suspended_generator",
+        "close() each one",
+        "streams = []\ndef stream(data): yield from data\ndef step():\n"
+        "  streams.append(stream(x()))\n  next(streams[-1])",
+        ("next(streams[-1])", "next(streams[-1]); streams[-1].close()"),
+    ),
+    Case(
+        "function_cache",
+        "small maxsize",
+        "@functools.lru_cache(maxsize=None)\ndef norm(t): return 1\ndef step():\n  norm(x())",
+        ("None", "2"),
+    ),
+    Case(
+        "hooks_pile_up",
+        "handle.remove()",
+        "def step():\n  handle = net.register_forward_hook(lambda *_, mask=x(): None)\n  net(x())",
+        ("  net(x())", "  net(x()); handle.remove()"),
+    ),
+    Case(
+        "optimizer_grows",
+        "make a new optimizer",
+        "optimizer = torch.optim.SGD(net.parameters())\ndef step():\n"
+        "  optimizer.add_param_group({'params': [nn.Parameter(x())]})",
+        ("optimizer.add_param_group({'params': [nn.Parameter(x())]})", "torch.optim.SGD([x()])"),
+    ),
+    Case(
+        "tensors_pile_up",
+        "deque(maxlen=",
+        "kept = []\ndef step():\n  kept.append(x())",
+        ("[]", "collections.deque(maxlen=4)"),
+    ),
+    Case(
+        "plain_reference",
+        "keep only the part",
+        "seen = x()\ndef step():\n  global seen\n  seen = torch.cat([seen, x()])",
+        ("[seen, ", "[seen[-64:], "),
+    ),
+    Case(
+        "native_callback",
+        "unregister it",
+        "class Log:\n  def close(self): pass\ndef step():\n  log = Log()\n  log.data = x()\n"
+        "  atexit.register(log.close)",
+        ("(log.close)", "(log.close); atexit.unregister(log.close)"),
+    ),
+    Case(
+        "native_code",
+        "hands its result to",
+        "futures = []\ndef step():\n  futures.append(torch.futures.Future())\n"
+        "  futures[-1].set_result(x())",
+        ("set_result(x())", "set_result(x().sum().item())"),
+    ),
+    Case(
+        "torch_mechanism",
+        "cache_enabled=False",
+        "cast = torch.autocast('cpu')\ncast.__enter__()\ndef step():\n  net(x().requires_grad_())",
+        ("'cpu'", "'cpu', cache_enabled=False"),
+    ),
+    Case(
+        "one_graph",
+        "`last` keeps an autograd graph",
+        "def step():\n  global last\n  last = net(torch.randn(4096, 64)).mean()",
+        leaks=False,
+    ),
+    Case(
+        "notebook_history",
+        "traceback.clear_frames",
+        "def fail(batch): raise KeyError\ndef step():\n  try: fail(torch.randn(4096, 64))\n"
+        "  except KeyError:\n    sys.last_traceback = sys.exc_info()[2]",
+        ("[2]", "[2]; traceback.clear_frames(sys.last_traceback)"),
+        leaks=False,
+    ),
+]
+
+
+def diagnose(source):
+    gc.collect()
+    with imported(source) as program:
+        report = graphtrace.find_leaks(program.step)
+        assert Path(program.__file__).exists()  # the advice is worked out from it
+        return report.to_dict()
+
+
+def held(report):
+    return report["live_bytes"]["cpu"] + 512 * sum(each["nodes"] for each in report["holders"])
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.rule)
+def test_applying_the_advice_ends_the_leak(case):
+    source = PRELUDE + case.program
+    before = in_new_process(diagnose, source)
+    finding = before["leaks" if case.leaks else "holders"][0]
+    assert case.says in finding["advice"]
+
+    old, new = case.edit or (finding["kept_at"]["code"], finding["fixed_line"])
+    assert source.count(old) == 1
+    after = in_new_process(diagnose, source.replace(old, new))
+    assert after["leaks"] == []
+    assert 2 * held(after) < held(before)
+
+
+def test_every_rule_that_has_a_fix_has_a_case():
+    assert {rule.__name__ for rule in advice.RULES} - {case.rule for case in CASES} == {
+        "parameters"
+    }
+
+
+def test_the_deque_keeps_the_gradients_that_detach_would_cut():
+    weight = torch.arange(3.0, requires_grad=True)
+    window, rows = torch.zeros(4, 3), collections.deque(maxlen=4)
+    for step in range(9):
+        rows.append((weight * step).sin())
+        window = torch.cat((window[1:], rows[-1][None]))
+    windows = (window, torch.stack([*rows]), torch.cat((window[:-1].detach(), rows[-1][None])))
+    old, fixed, cut = (torch.autograd.grad(w.sum(), weight, retain_graph=True)[0] for w in windows)
+    assert torch.allclose(old, fixed) and not torch.allclose(old, cut)
