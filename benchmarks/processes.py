@@ -1,43 +1,55 @@
-"""Runs a function in a process of its own, without paying for `import torch` each time."""
+"""Runs functions in a process of their own, without paying for `import torch` each time."""
 
 import multiprocessing
-import os
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
+LONGEST_CALL_SECONDS = 900
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch._dynamo", "graphtrace.leaks"])
 
 
-def in_new_process(function: Callable[..., Any], *arguments: Any, timeout: float = 600) -> Any:
-    receiver, sender = _context.Pipe(duplex=False)
-    child = _context.Process(target=_serve, args=(sender, function, arguments))
-    child.start()
-    sender.close()
-    try:
-        if not receiver.poll(timeout):
-            raise TimeoutError(f"{function.__name__} took over {timeout} s")
-        succeeded, result = receiver.recv()
-    except EOFError:
-        child.join()
-        raise RuntimeError(f"{function.__name__} died with exit code {child.exitcode}") from None
-    finally:
-        child.kill()
-        child.join()
-    if not succeeded:
-        raise RuntimeError(result)
-    return result
+class Worker:
+    def __enter__(self) -> "Worker":
+        self._pipe, theirs = _context.Pipe()
+        self._process = _context.Process(target=_serve, args=(theirs,))
+        self._process.start()
+        theirs.close()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.kill()
+        self._process.join()
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        self._pipe.send((function, arguments))
+        if not self._pipe.poll(LONGEST_CALL_SECONDS):
+            raise TimeoutError(f"{function.__name__} took over {LONGEST_CALL_SECONDS} s")
+        try:
+            succeeded, result = self._pipe.recv()
+        except EOFError:
+            self._process.join()
+            raise RuntimeError(f"the process died with code {self._process.exitcode}") from None
+        if not succeeded:
+            raise RuntimeError(result)
+        return result
 
 
-def _serve(sender: Connection, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with Worker() as worker:
+        return worker.call(function, *arguments)
+
+
+def _serve(pipe: Connection) -> None:
     import torch
 
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    try:
-        sender.send((True, function(*arguments)))
-    except BaseException:
-        sender.send((False, traceback.format_exc()))
-    os._exit(0)
+    while True:
+        function, arguments = pipe.recv()
+        try:
+            pipe.send((True, function(*arguments)))
+        except BaseException:
+            pipe.send((False, traceback.format_exc()))

@@ -136,3 +136,4 @@ WORKLOADS: dict[str, Callable[[str], Step]] = {
     "changing shapes": changing_shapes,
     "four threads": four_threads,
 }
+NEED_REAL_KERNELS = ("torch.compile", "distilgpt2 generate")  # the CUDA test double runs none

@@ -2,7 +2,6 @@
 
 import collections
 import gc
-from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -14,7 +13,7 @@ from benchmarks.scoring import imported
 from graphtrace.analysis import advice
 
 PRELUDE = """
-import atexit, collections, functools, gc, sys, traceback, weakref, torch
+import atexit, collections, functools, gc, weakref, torch
 from torch import nn
 net = nn.Sequential(nn.Linear(64, 64), nn.Tanh())
 x = lambda: torch.randn(64, 64)
@@ -158,23 +157,13 @@ CASES = [
         "def step():\n  global last\n  last = net(torch.randn(4096, 64)).mean()",
         leaks=False,
     ),
-    Case(
-        "notebook_history",
-        "traceback.clear_frames",
-        "def fail(batch): raise KeyError\ndef step():\n  try: fail(torch.randn(4096, 64))\n"
-        "  except KeyError:\n    sys.last_traceback = sys.exc_info()[2]",
-        ("[2]", "[2]; traceback.clear_frames(sys.last_traceback)"),
-        leaks=False,
-    ),
 ]
 
 
 def diagnose(source):
     gc.collect()
     with imported(source) as program:
-        report = graphtrace.find_leaks(program.step)
-        assert Path(program.__file__).exists()  # the advice is worked out from it
-        return report.to_dict()
+        return graphtrace.find_leaks(program.step).to_dict()
 
 
 def held(report):
@@ -196,9 +185,8 @@ def test_applying_the_advice_ends_the_leak(case):
 
 
 def test_every_rule_that_has_a_fix_has_a_case():
-    assert {rule.__name__ for rule in advice.RULES} - {case.rule for case in CASES} == {
-        "parameters"
-    }
+    untested = {rule.__name__ for rule in advice.RULES} - {case.rule for case in CASES}
+    assert untested == {"parameters", "notebook_results", "last_error"}  # no fix; test_integrations
 
 
 def test_the_deque_keeps_the_gradients_that_detach_would_cut():

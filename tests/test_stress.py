@@ -31,7 +31,20 @@ def hostile(base, *arguments):
 
     kind = type("Hostile", (base,), {})
     made = kind(*arguments)
-    names = ["repr", "str", "eq", "hash", "getattr", "getattribute", "len", "iter", "bool", "getitem", "dir", "sizeof"]
+    names = [
+        "repr",
+        "str",
+        "eq",
+        "hash",
+        "getattr",
+        "getattribute",
+        "len",
+        "iter",
+        "bool",
+        "getitem",
+        "dir",
+        "sizeof",
+    ]
     return made, lambda: [
         *(setattr(kind, f"__{name}__", refuse(name)) for name in names),
         setattr(kind, "__torch_function__", classmethod(refuse("torch_function"))),

@@ -6,7 +6,8 @@ import numpy as np
 
 from graphtrace import units
 from graphtrace.analysis import graph
-from graphtrace.analysis.advice import HOOKS, Case, advise
+from graphtrace.analysis.advice import advise
+from graphtrace.analysis.advice.case import HOOKS, Case
 from graphtrace.analysis.chain import Chain, steps_spanned
 from graphtrace.analysis.finding import Explanation, Place
 from graphtrace.analysis.holdings import Holding
@@ -113,6 +114,7 @@ class Explainer:
                 bound=bound_of(self.paths, holding),
                 cycle=self._cycle(),
                 gc_enabled=heap.moment.gc_enabled,
+                in_ipython=heap.string_id("user_ns_hidden") >= 0,
             )
         )
         kept_at = kept and place(heap.sources, Frame(kept[0], kept[1].line, "", 0))

@@ -38,16 +38,11 @@ LINK_COSTS = {
 }
 AUTHOR_COSTS = np.array([0, 1000, 1200, 150])  # our own frames hold the user's step function
 ENTRY_COST = 1e9
-PLUMBING_TYPES = {
-    "dict",
-    "OrderedDict",
-    "list",
-    "tuple",
-    "function",
-    "method",
-    "frame",
-    "traceback",
-}
+# Names that nobody would reach an object by, given another way. Most are IPython's.
+DETOURS = {"__class__": 200, "__self__": 200, "InteractiveTB": 2000, "last_execution_result": 2000}
+DETOURS |= dict.fromkeys(("get_ipython", "exit", "quit"), 2000)
+PLUMBING_TYPES = {"dict", "OrderedDict", "list", "tuple"}
+PLUMBING_TYPES |= {"function", "method", "frame", "traceback"}
 
 
 class Tree:
@@ -155,7 +150,7 @@ class Tree:
         by_label = np.zeros(len(heap.strings))
         for label in np.flatnonzero(np.bincount(edges.label[named])).tolist():
             text = heap.strings[label]
-            penalty = 200 if text == "__class__" else 2 * text.startswith("_")
+            penalty = DETOURS.get(text, 2 * text.startswith("_"))
             by_label[label] = penalty + zlib.crc32(ascii(text).encode()) / 2**36
         costs[named] += by_label[edges.label[named]]
 

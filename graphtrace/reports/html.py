@@ -61,10 +61,14 @@ def _plotly() -> str:
 def _charts(report: "Report") -> dict[str, Any]:
     largest = sorted(report.processes, key=lambda each: -sum(each["live_bytes"].values()))
     curves = [(f"rank {each['rank']}", each["timeline"]) for each in largest[:MOST_CURVES]]
+    leaking = {leak.paths[0] for leak in report.leaks}
     return {
         "curves": curves if len(curves) > 1 else [("live", report.timeline)],
         "trees": {
-            "holder": [(_parts(h.paths[0]), h.bytes + h.shared_bytes) for h in report.holders],
+            "holder": [
+                (_parts(h.paths[0]), h.bytes + h.shared_bytes, h.paths[0] in leaking)
+                for h in report.holders
+            ],
             "module": [(row["module"].split("."), row["bytes"]) for row in report.by_module],
             "line": [
                 (

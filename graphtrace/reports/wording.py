@@ -24,6 +24,10 @@ def by_device(sizes: dict[str, int]) -> str:
 
 
 def headline(finding: Finding) -> str:
+    return f"{finding.paths[0]} {holds(finding)}"
+
+
+def holds(finding: Finding) -> str:
     what = {"graph": "autograd graphs", "view": "buffers behind small views", "tensor": "tensors"}
     what["cycle"] = "itself"
     held = by_device(finding.bytes_by_device) or units.counted(finding.nodes, "node")
@@ -36,8 +40,8 @@ def headline(finding: Finding) -> str:
     elif finding.bytes_per_second is not None:
         rate = f"growing by {units.size(finding.bytes_per_second)} a second"
     else:
-        return f"{finding.paths[0]} holds {what[finding.kind]} ({held})"
-    return f"{finding.paths[0]} holds {what[finding.kind]}, {rate} ({held})"
+        return f"holds {what[finding.kind]} ({held})"
+    return f"holds {what[finding.kind]}, {rate} ({held})"
 
 
 def on_ranks(ranks: list[int], everyone: list[int]) -> str:
@@ -77,13 +81,20 @@ def places(finding: Finding) -> list[list[str]]:
     for at, origin in enumerate(finding.origins[:3]):
         if not at or 4 * origin["bytes"] > total > 4096:
             rows.append(["allocated", *_place(origin)])
-            names = dict.fromkeys(filter(None, [origin["module_class"], origin["module"]]))
-            if origin["module_class"] or (origin["module"] or "*") != "*":
-                rows[-1][-1] += f"   (in {' '.join(names)})"
+            if module := _module(origin["module_class"], origin["module"]):
+                rows[-1][-1] += f"   (in {module})"
     for verb, place in (("saved", finding.saved_at), ("kept", finding.kept_at)):
         if place:
             rows.append([verb, *_place(place)])
     return rows
+
+
+def _module(kind: str | None, path: str | None) -> str | None:
+    if path in (None, "*", kind):
+        return kind
+    assert path
+    path = f"layer {path}" if path[0].isdigit() else path
+    return f"{path}, a {kind}" if kind else path
 
 
 def _place(place: dict[str, Any]) -> list[str]:

@@ -61,7 +61,11 @@ class Verdicts:
         step = now.ledger.step or 0
         before = [each for each in self.stepped if (each.step or 0) < step]
         warm = [each for each in before if (each.step or 0) >= min(8, step // 4)]
+        known = dict(self.leaks)
         self._judge_steps(now, _ends(warm if len(warm) > 1 else before))
+        for key, earlier in known.items():  # only rates between step boundaries are exact
+            self.leaks[key].bytes_per_step = earlier.bytes_per_step
+            self.leaks[key].nodes_per_step = earlier.nodes_per_step
 
         for ledgers in (self.timed, self.loop):
             self._judge_loop(now, _ends(ledgers))

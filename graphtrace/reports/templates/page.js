@@ -54,20 +54,42 @@ function drawTimeline() {
 
 let shownTree = charts.trees.holder.length ? "holder" : "line";
 
+// One box for each part of a name, but one for a whole run of parts that never branches.
+function boxes(rows, joiner) {
+  const top = { children: new Map() };
+  for (const [parts, bytes, leaks] of rows) {
+    let node = top;
+    for (const part of parts) {
+      if (!node.children.has(part)) node.children.set(part, { children: new Map(), bytes: 0 });
+      node = node.children.get(part);
+      node.bytes += bytes;
+    }
+    node.isRow = true;
+    node.leaks ||= leaks;
+  }
+  const found = [];
+  const add = (children, parent) => {
+    for (let [label, node] of children) {
+      while (node.children.size === 1 && !node.isRow) {
+        const [[part, only]] = node.children;
+        [label, node] = [label + joiner + part, only];
+      }
+      const id = `${parent}\n${label}`;
+      const colour = node.children.size ? "#8892a433" : node.leaks ? "#d6453d" : palette[0];
+      found.push({ id, parent, label, bytes: node.bytes, colour });
+      add(node.children, id);
+    }
+  };
+  add(top.children, "");
+  return found;
+}
+
 function drawTree() {
   const wanted = byId("search").value.toLowerCase();
-  const nodes = new Map();
-  for (const [parts, bytes] of charts.trees[shownTree]) {
-    if (!parts.join(shownTree === "module" ? "." : "").toLowerCase().includes(wanted)) continue;
-    let parent = "";
-    for (const label of parts) {
-      const id = `${parent}\n${label}`;
-      if (!nodes.has(id)) nodes.set(id, { id, parent, label, bytes: 0 });
-      nodes.get(id).bytes += bytes;
-      parent = id;
-    }
-  }
-  const column = (read) => [...nodes.values()].map(read);
+  const joiner = { holder: "", module: ".", line: ":" }[shownTree];
+  const rows = charts.trees[shownTree].filter(([parts]) => parts.join(joiner).toLowerCase().includes(wanted));
+  const nodes = boxes(rows, joiner);
+  const column = (read) => nodes.map(read);
   Plotly.react("tree", [{
     type: "treemap",
     branchvalues: "total",
@@ -78,7 +100,8 @@ function drawTree() {
     values: column((node) => node.bytes),
     text: column((node) => size(node.bytes)),
     hoverinfo: "label+text",
-    marker: { cornerradius: 4 },
+    marker: { cornerradius: 4, colors: column((node) => node.colour) },
+    textfont: { color: column((node) => (node.colour.length > 7 ? layout().font.color : "#fff")) },
   }], { ...layout(), margin: { t: 22, r: 0, b: 0, l: 0 } }, config);
   for (const button of document.querySelectorAll("[data-tree]")) {
     button.setAttribute("aria-pressed", button.dataset.tree === shownTree);

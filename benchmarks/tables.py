@@ -1,0 +1,84 @@
+"""The results as Markdown tables."""
+
+from collections.abc import Callable
+from typing import Any
+
+from graphtrace import units
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _ratio(found: dict[str, float]) -> str:
+    digits = 3 if found["ratio"] < 1.1 else 2
+    return f"{found['ratio']:.{digits}f} ±{(found['high'] - found['low']) / 2:.{digits}f}"
+
+
+def _figures(title: str, figures: dict[str, float | None]) -> str:
+    def number(value: float | None) -> str:
+        return "not run" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+    return table([title, ""], [[name, number(value)] for name, value in figures.items()])
+
+
+def overhead(results: dict[str, Any]) -> str:
+    tools = list(next(iter(results["workloads"].values()))["ratios"])
+    rows = [
+        [name, f"{each['milliseconds']:.1f}", *(_ratio(each["ratios"][tool]) for tool in tools)]
+        for name, each in results["workloads"].items()
+    ]
+    stopped = {name: _ratio(each) for name, each in results["after stop"].items()}
+    after = f"Tiny ops after stop(): {stopped['stopped']} (control: {stopped['control']})"
+    return f"{table(['Workload', 'ms', *tools], rows)}\n\n{after}"
+
+
+def scale(results: dict[str, Any]) -> str:
+    snapshots = [
+        [
+            heap,
+            *(f"{each['seconds']:.2f} s ({each['budget']:.2f})" for each in (small, large)),
+            units.size(large["bytes"]),
+            *(f"{large[key] / max(small[key], 1e-9):.1f}×" for key in ("seconds", "bytes")),
+        ]
+        for heap, (small, large) in results["snapshot"].items()
+    ]
+    sizes = ["100,000 (target)", "1,000,000 (target)", "Memory", "Time grows", "Memory grows"]
+    calls = results["operations"]
+    return "\n\n".join(
+        [
+            table(["snapshot().holders", *sizes], snapshots),
+            table(
+                ["Seconds, at a million", *next(iter(calls.values()))],
+                [[heap, *(f"{s:.2f}" for s in each.values())] for heap, each in calls.items()],
+            ),
+            _figures("A million tensors", results["a million tensors"]),
+        ]
+    )
+
+
+def commands(results: dict[str, Any]) -> str:
+    job = _figures("A watched job that leaks 1 MiB a step", results["leaking job"])
+    return f"{_figures('Seconds', results['seconds'])}\n\n{job}"
+
+
+def accuracy(results: dict[str, dict[str, dict[str, bool | None]]]) -> str:
+    ours = results["graphtrace"]
+
+    def right(scores: dict[str, dict[str, bool | None]], label: str) -> str:
+        answers = [scores[case].get(label) for case in ours if label in ours[case]]
+        is_scored = any(label in score for score in scores.values())
+        return f"{answers.count(True)} of {len(answers)}" if is_scored else "no answer"
+
+    labels = ("verdict", "holder", "kind", "origin", "kept", "bytes", "rate")
+    rows = [[label, *(right(scores, label) for scores in results.values())] for label in labels]
+    healthy = [case for case in ours if case.startswith("clean_")]
+    alarms = [sum(not scores[case]["verdict"] for case in healthy) for scores in results.values()]
+    rows.append(["false alarms", *(f"{count} of {len(healthy)}" for count in alarms)])
+    return table(["Right", *results], rows)
+
+
+RENDERERS: dict[str, Callable[[Any], str]] = {
+    each.__name__: each for each in (overhead, scale, commands, accuracy)
+}
