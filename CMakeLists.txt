@@ -43,6 +43,7 @@ add_library(extension MODULE
   csrc/trace/native_stack.cpp
   csrc/trace/python_stack.cpp
   csrc/trace/sites.cpp
+  csrc/trace/steps.cpp
   csrc/trace/tags.cpp
   csrc/trace/tracer.cpp)
 set_target_properties(extension PROPERTIES PREFIX "")
@@ -50,7 +51,7 @@ set_target_properties(extension PROPERTIES PREFIX "")
 target_include_directories(extension PRIVATE csrc)
 target_include_directories(extension SYSTEM PRIVATE ${PYTHON_INCLUDE} "${TORCH_DIR}/include")
 target_compile_definitions(extension PRIVATE NDEBUG _GLIBCXX_USE_CXX11_ABI=${TORCH_CXX11_ABI})
-target_compile_options(extension PRIVATE -O2 -Wall -Wextra)
+target_compile_options(extension PRIVATE -O2 -fno-plt -Wall -Wextra)
 target_link_directories(extension PRIVATE "${TORCH_DIR}/lib")
 target_link_libraries(extension PRIVATE c10 torch_cpu torch_python ${CMAKE_DL_LIBS})
 

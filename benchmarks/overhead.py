@@ -19,7 +19,7 @@ from graphtrace.live import tracing
 
 Mode = Callable[[], contextlib.AbstractContextManager[object]]
 Ratio = dict[str, float]  # the median, and its 95% interval
-BATCH_SECONDS = 0.02
+BATCH_SECONDS, SHORT_STEP_SECONDS = 0.02, 0.05
 FEWEST_ROUNDS = 7
 
 
@@ -36,7 +36,8 @@ class Batch:
         self._wait = torch.cuda.synchronize if device == "cuda" else lambda: None
         self._count = 2
         self.seconds()
-        self._count = max(1, round(BATCH_SECONDS / self.seconds()))
+        step = self.seconds()
+        self._count = max(round(BATCH_SECONDS / step), 2 if step < SHORT_STEP_SECONDS else 1)
 
     def seconds(self) -> float:
         """For one step. A short one is run once first, to refill the caches after a switch."""

@@ -11,6 +11,7 @@
 #include "compat/python.h"
 #include "trace/alarms.h"
 #include "trace/event_log.h"
+#include "trace/steps.h"
 #include "trace/torch_hooks.h"
 
 namespace py = pybind11;
@@ -132,7 +133,7 @@ PyTypeObject* kept_type(py::handle type) {
 }
 
 void configure(const py::dict& types, const py::list& script_handles, py::handle module_call,
-               const std::vector<std::pair<std::string, int>>& authors) {
+               py::handle set_eval_frame, const std::vector<std::pair<std::string, int>>& authors) {
   classes = {
       kept_type(types["tensor"]),    kept_type(types["parameter"]),    kept_type(types["storage"]),
       kept_type(types["context"]),   kept_type(types["module"]),       kept_type(types["array"]),
@@ -141,6 +142,7 @@ void configure(const py::dict& types, const py::list& script_handles, py::handle
   for (py::handle type : script_handles) classes.script_handles.push_back(kept_type(type));
   for (const auto& [prefix, author] : authors)
     author_rules.emplace_back(prefix, static_cast<Author>(author));
+  alarms::WithoutDynamo::set_eval_frame = set_eval_frame.inc_ref().ptr();
   install_python_stacks(module_call.ptr());
   count_tensor_destructors(classes.tensor);
 }
@@ -168,10 +170,11 @@ py::tuple as_tuple(const tracer::Sample& sample) {
   return py::make_tuple(sample.time, sample.step, sample.live, sample.floor, sample.peak);
 }
 
-size_t malloc_bytes() {
+int64_t untraced_malloc_bytes() {
 #if __GLIBC_PREREQ(2, 33)
   const struct mallinfo2 info = mallinfo2();
-  return info.uordblks + info.hblkhd;
+  const auto used = static_cast<int64_t>(info.uordblks + info.hblkhd);
+  return std::max<int64_t>(used - tracer::counters().live_on_cpu, 0);
 #else
   return 0;
 #endif
@@ -191,10 +194,16 @@ PYBIND11_MODULE(extension, module) {
   module.def("stop", tracer::stop);
   module.def("is_on", tracer::is_on);
   module.def("set_deep", hooks::follow_ops);
-  module.def("step", [] {
-    const tracer::Sample sample = tracer::step();
-    return py::make_tuple(sample.step, sample.floor);
+  module.def("listen_to_steps", [](py::handle on_step, py::handle on_optimizer) {
+    steps::listen(on_step.ptr(), on_optimizer.ptr());
+    return py::reinterpret_steal<py::object>(steps::optimizer_hook());
   });
+  module.def("follow_optimizer", steps::follow_optimizer);
+  module.def("wake", steps::wake);
+  module.def("step", [] {
+    if (!steps::mark()) throw py::error_already_set();
+  });
+  module.def("step_quietly", [] { tracer::step(); });
   module.def("sample", [] { return as_tuple(tracer::sample()); });
   module.def("timeline", [] {
     py::list points;
@@ -205,7 +214,8 @@ PYBIND11_MODULE(extension, module) {
     const tracer::Counters now = tracer::counters();
     return py::make_tuple(now.step, now.live, now.clock, now.last_backward);
   });
-  module.def("malloc_bytes", malloc_bytes, py::call_guard<py::gil_scoped_release>());
+  module.def("untraced_malloc_bytes", untraced_malloc_bytes,
+             py::call_guard<py::gil_scoped_release>());
   module.def("tag", tag_columns);
   module.def("live_sites", live_site_columns);
   module.def("capture", capture_columns);
@@ -218,9 +228,8 @@ PYBIND11_MODULE(extension, module) {
   });
   module.def("log_position", event_log::position);
   module.def("stop_log", stop_log);
-  module.def("listen", [](py::handle listener, py::handle set_eval_frame, bool pile_ups) {
-    alarms::listen(listener.ptr(), set_eval_frame.ptr(), pile_ups);
-  });
+  module.def("listen",
+             [](py::handle listener, bool pile_ups) { alarms::listen(listener.ptr(), pile_ups); });
   module.def("take_pile_up", [] {
     const alarms::PileUp pile = alarms::take_pile_up();
     return py::make_tuple(pile.alarms, pile.born);

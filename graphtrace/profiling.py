@@ -79,7 +79,7 @@ class ScriptProfiler:
         tracing.set_step_listener(self._on_step)
         self._on_step(0, 0)
 
-    def _on_step(self, step: int, floor: int) -> None:
+    def _on_step(self, step: int, floor: int) -> int:
         self._steps = step
         try:
             if step == max(self._chosen - 2, 0):
@@ -90,6 +90,7 @@ class ScriptProfiler:
                 self._end(self._recording, None)
         except Exception as error:  # kept for the end, so that the program is not disturbed
             self._failure = error
+        return step + 1
 
     def _end(self, recording: Recording, error: BaseException | None) -> None:
         self._recording = None

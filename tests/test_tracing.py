@@ -1,4 +1,5 @@
 import threading
+import warnings
 
 import pytest
 import torch
@@ -82,6 +83,19 @@ def test_the_first_optimizer_marks_steps_and_its_phase(traced):
     graphtrace.step()
     first.step()
     assert tag(torch.ones(1)).step == 4
+
+
+def test_nodes_have_their_lines_whether_or_not_their_op_allocates(traced, app):
+    weight, app.kept = torch.ones(4, 4, requires_grad=True), []
+    for _ in range(5):
+        first = next_line()
+        y = nn.functional.linear(torch.ones(2, 3, 4), weight)
+        y = y[:1]
+        app.kept.append(y.sin().add_(1))
+    del y
+    (holder,) = [each for each in graphtrace.snapshot().holders if each.paths[0] == "app.kept[*]"]
+    nodes = {origin["line"] - first: origin["nodes"] for origin in holder.origins}
+    assert nodes == {0: 3 * 5, 1: 5, 2: 2 * 5}
 
 
 def test_other_threads(traced):
@@ -187,6 +201,7 @@ def test_torch_profiler_works_beside_it_and_counts_the_same_bytes():
 
 @isolated
 def test_a_compiled_optimizer_and_step_call_still_count():
+    warnings.filterwarnings("error", category=UserWarning)
     weight = nn.Parameter(torch.ones(2))
     weight.grad = torch.ones(2)
     optimizer = torch.optim.SGD([weight], lr=1.0)

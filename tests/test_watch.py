@@ -13,6 +13,7 @@ from prometheus_client import CollectorRegistry
 from torch import nn
 
 import graphtrace
+from benchmarks.workloads import WORKLOADS
 from tests.support.helpers import MIB, isolated
 
 
@@ -178,10 +179,11 @@ def test_healthy_jobs_stay_silent(tmp_path, healthy):
     assert (called, watcher.leaks) == ([], [])
 
 
+@pytest.mark.parametrize(("name", "steps"), [("changing shapes", 3000), ("transformer", 100)])
 @isolated
-def test_a_steady_job_is_never_captured(tmp_path):
-    job = Job()
+def test_a_steady_job_is_never_captured(tmp_path, name, steps):
+    step = WORKLOADS[name]("cpu")
     with graphtrace.watch(tmp_path) as watcher:
-        for _ in range(2000):
-            job.step()
+        for _ in range(steps):
+            step()
         assert watcher.monitor.captures == 0

@@ -80,14 +80,14 @@ Frame* top_frame(PyThreadState* thread) {
 #endif
 }
 
-Frame* own_top_frame() {
+[[gnu::hot]] Frame* own_top_frame() {
   PyThreadState* thread = PyGILState_GetThisThreadState();
   return thread ? top_frame(thread) : nullptr;
 }
 
 Frame* caller(Frame* frame) { return skip_shims(frame->previous); }
 
-const void* instruction(Frame* frame) {
+[[gnu::hot]] const void* instruction(Frame* frame) {
 #if PY_MINOR_VERSION >= 13
   return frame->instr_ptr;
 #else
@@ -148,7 +148,7 @@ Frame* frame_inside(PyObject* object) {
   return reinterpret_cast<Frame*>(&generator->gi_iframe);
 }
 
-void StackWalk::advance(int frames, const void* module_call) {
+[[gnu::hot]] void StackWalk::advance(int frames, const void* module_call) {
   Frame* frame = next;
   uint64_t sum = hash;
   int left = frames;

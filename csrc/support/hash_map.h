@@ -13,6 +13,11 @@ inline uint64_t mix(uint64_t hash, uint64_t value) {
 
 inline uint64_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
 
+// Prefetching null costs a walk of the page table each time.
+inline void prefetch(const void* pointer) {
+  if (pointer) __builtin_prefetch(pointer);
+}
+
 // Open addressing over non-zero keys. Allocator hooks use it, so an insert must not call malloc as
 // std::unordered_map's does. Inserting or erasing invalidates pointers to values.
 template <class Value>
@@ -21,6 +26,8 @@ class HashMap {
   HashMap() { rehash(kSmallest); }
 
   size_t size() const { return size_; }
+
+  void prefetch(uint64_t key) const { __builtin_prefetch(&slots_[home(key)], 1); }
 
   Value* find(uint64_t key) {
     Slot& slot = slots_[position(key)];
@@ -90,7 +97,7 @@ class HashMap {
     return at;
   }
 
-  void rehash(size_t capacity) {
+  [[gnu::noinline]] void rehash(size_t capacity) {
     std::vector<Slot> old(capacity);
     old.swap(slots_);
     mask_ = capacity - 1;

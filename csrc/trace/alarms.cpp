@@ -8,7 +8,6 @@ namespace graphtrace::alarms {
 namespace {
 
 PyObject* listener = nullptr;
-PyObject* set_eval_frame = nullptr;
 std::atomic<bool> pending{false};
 
 // Leaves the thread's exception as it was. The listener handles its own errors, all but Ctrl-C.
@@ -17,14 +16,13 @@ void notify(const char* method, const char* format, Arguments... arguments) {
   if (!listening) return;
   PyObject *type, *value, *traceback;
   PyErr_Fetch(&type, &value, &traceback);
-  if (PyObject* dynamo = PyObject_CallOneArg(set_eval_frame, Py_None)) {
+  {
+    const WithoutDynamo scope;
     PyObject* called = Py_NewRef(listener);
     Py_XDECREF(PyObject_CallMethod(called, method, format, arguments...));
     if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
     PyErr_Clear();
-    Py_XDECREF(PyObject_CallOneArg(set_eval_frame, dynamo));
     Py_DECREF(called);
-    Py_DECREF(dynamo);
   }
   PyErr_Restore(type, value, traceback);
 }
@@ -77,10 +75,17 @@ void plant_sentinel(PyObject* frame_object) {
 
 }  // namespace
 
-void listen(PyObject* new_listener, PyObject* dynamo_switch, bool pile_ups) {
+WithoutDynamo::~WithoutDynamo() {
+  PyObject *type, *value, *traceback;
+  PyErr_Fetch(&type, &value, &traceback);
+  if (callback_) Py_XDECREF(PyObject_CallOneArg(set_eval_frame, callback_));
+  Py_XDECREF(callback_);
+  PyErr_Restore(type, value, traceback);
+}
+
+void listen(PyObject* new_listener, bool pile_ups) {
   rings_for_pile_ups = pile_ups;
   listening = new_listener != Py_None;
-  Py_XSETREF(set_eval_frame, Py_NewRef(dynamo_switch));
   Py_XSETREF(listener, Py_NewRef(new_listener));
 }
 

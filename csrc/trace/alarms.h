@@ -13,8 +13,19 @@ namespace graphtrace::alarms {
 inline std::atomic<bool> listening{false}, rings_for_pile_ups{false};
 
 // `listener` has on_pile_up(), on_frame_exit() and on_out_of_memory(); None stops the calls.
-// `set_eval_frame` is Dynamo's, which must not compile the listener.
-void listen(PyObject* listener, PyObject* set_eval_frame, bool pile_ups);
+void listen(PyObject* listener, bool pile_ups);
+
+// Dynamo must not compile what we call from inside a compiled function.
+class WithoutDynamo {
+ public:
+  WithoutDynamo() : callback_(PyObject_CallOneArg(set_eval_frame, Py_None)) {}
+  ~WithoutDynamo();
+
+  static inline PyObject* set_eval_frame = nullptr;
+
+ private:
+  PyObject* callback_;
+};
 
 // The strongest pile-up since the last call: how often its site has rung, and when it was born.
 struct PileUp {

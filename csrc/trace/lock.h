@@ -3,6 +3,7 @@
 #include <sched.h>
 
 #include <atomic>
+#include <memory_resource>
 #include <mutex>
 #include <utility>
 
@@ -26,6 +27,22 @@ class SpinLock {
 inline SpinLock tracer_lock;
 using Locked = std::lock_guard<SpinLock>;
 
+// Keeps a class's objects on a few pages, which spares the TLB. Needs tracer_lock.
+struct Pooled {
+  static void* operator new(size_t size, std::align_val_t alignment) {
+    return pool.allocate(size, static_cast<size_t>(alignment));
+  }
+  static void operator delete(void* object, size_t size, std::align_val_t alignment) {
+    pool.deallocate(object, size, static_cast<size_t>(alignment));
+  }
+
+#ifdef __SANITIZE_ADDRESS__
+  static inline auto& pool = *std::pmr::new_delete_resource();
+#else
+  static inline auto& pool = *new std::pmr::unsynchronized_pool_resource;
+#endif
+};
+
 // A counted reference to a T with a `refs` field. Copy and destroy it only under tracer_lock.
 template <class T>
 class Ref {
@@ -40,7 +57,8 @@ class Ref {
     return *this;
   }
   ~Ref() {
-    if (target_ && !--target_->refs) delete target_;
+    if (target_ && !--target_->refs) [[unlikely]]
+      destroy(target_);
   }
 
   T* get() const { return target_; }
@@ -48,6 +66,8 @@ class Ref {
   explicit operator bool() const { return target_; }
 
  private:
+  [[gnu::noinline]] static void destroy(T* target) { delete target; }
+
   T* target_;
 };
 

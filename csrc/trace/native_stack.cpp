@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <charconv>
 #include <string>
+#include <vector>
 
 #include "support/hash_map.h"
 #include "trace/elf.h"
@@ -22,7 +23,7 @@ struct Symbol {
 };
 
 constexpr std::string_view kOpPrefix = "_ZN2at4_ops";
-constexpr size_t kMostFrames = 256;
+constexpr int kMostFrames = 256;
 
 constexpr struct {
   std::string_view prefix;
@@ -56,27 +57,34 @@ void keep_if_known(std::string_view name, elf::Range code) {
 }
 
 struct Unwinding {
+  const uintptr_t* base;
   const uintptr_t* callee_bottom;
+  int frames;
   NativeStack stack;
 };
 
 __attribute__((no_sanitize_address)) _Unwind_Reason_Code visit(_Unwind_Context* context,
                                                                void* argument) {
-  auto& [callee_bottom, stack] = *static_cast<Unwinding*>(argument);
+  auto& [base, callee_bottom, frames, stack] = *static_cast<Unwinding*>(argument);
   const auto* bottom = reinterpret_cast<const uintptr_t*>(_Unwind_GetCFA(context));
   if (bottom <= callee_bottom) return _URC_NO_REASON;
   const uintptr_t address = _Unwind_GetIP(context);
   // The return address is somewhere in the callee's frame: on x86-64, in its top word.
   const uintptr_t* where = bottom - 1;
   while (where > callee_bottom && *where != address) --where;
-  if (*where == address) stack.slots.push_back({where, address});
+  if (*where == address && where - base <= UINT16_MAX) {
+    // When full, drop one from the middle: the outermost frames name the op.
+    if (stack.count == NativeStack::kMostSlots)
+      std::shift_left(stack.slots + stack.count / 2, stack.slots + stack.count, 1), --stack.count;
+    stack.slots[stack.count++] = static_cast<uint16_t>(where - base);
+  }
   callee_bottom = bottom;
 
   if (const Symbol* symbol = symbol_at(address - 1)) {
     if (symbol->role == Role::kBoundary) return _URC_END_OF_STACK;
     (symbol->role == Role::kOp ? stack.op : stack.landmark) = symbol->name.c_str();
   }
-  const bool done = interpreter.contains(address) || stack.slots.size() == kMostFrames;
+  const bool done = interpreter.contains(address) || ++frames == kMostFrames;
   return done ? _URC_END_OF_STACK : _URC_NO_REASON;
 }
 
@@ -91,10 +99,11 @@ void load_native_symbols() {
 
 NativeStack unwind(const void* frame_address) {
   std::lock_guard guard(unwinding);
-  Unwinding state{static_cast<const uintptr_t*>(frame_address), {}};
+  const auto* base = static_cast<const uintptr_t*>(frame_address);
+  Unwinding state{base, base, 0, {}};
   _Unwind_Backtrace(visit, &state);
-  state.stack.slots.shrink_to_fit();
-  return std::move(state.stack);
+  state.stack.checksum = state.stack.checksum_at(base);
+  return state.stack;
 }
 
 }  // namespace graphtrace

@@ -1,29 +1,35 @@
 // Names the running op from the native stack, at a fraction of RecordFunction's cost.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <mutex>
-#include <vector>
+
+#include "trace/lock.h"
 
 namespace graphtrace {
 
-struct NativeStack {
-  struct Slot {
-    const uintptr_t* where;
-    uintptr_t return_address;
-  };
+// Where the return addresses lay, and their checksum: small, since each allocation reads one.
+struct alignas(64) NativeStack : Pooled {
+  static constexpr size_t kMostSlots = 80;
 
-  std::vector<Slot> slots;    // innermost first
-  const char* op = "";        // the outermost struct of at::_ops, such as "add_Tensor"
-  const char* landmark = "";  // a torch mechanism that keeps what it allocates
+  uint64_t checksum = 0;
   uint32_t refs = 0;
+  uint16_t count = 0;
+  uint16_t slots[kMostSlots];  // in words above the frame address, innermost first
+  const char* op = "";         // the outermost struct of at::_ops, such as "add_Tensor"
+  const char* landmark = "";   // a torch mechanism that keeps what it allocates
 
-  // Whether the calling thread, at the frame address that this was taken at, is in the same calls.
-  // Each match proves that the next slot lies in a live frame, so the order matters.
-  __attribute__((no_sanitize_address)) bool is_current() const {
-    for (const Slot& slot : slots)
-      if (*slot.where != slot.return_address) return false;
-    return true;
+  // Only on the thread, and at the frame address, that this was taken at: no other stack is sure to
+  // reach that far.
+  __attribute__((no_sanitize_address)) uint64_t checksum_at(const void* frame_address) const {
+    uint64_t sum = 0;
+    for (size_t at = 0; at < count; ++at)
+      sum = std::rotl(sum, 7) + static_cast<const uintptr_t*>(frame_address)[slots[at]];
+    return sum;
+  }
+  bool is_current(const void* frame_address) const {
+    return checksum_at(frame_address) == checksum;
   }
 };
 

@@ -7,12 +7,9 @@
 namespace graphtrace {
 namespace {
 
-constexpr int kBatch = 32, kMostLight = 256, kMostWhole = 1024;
-
 auto& codes = *new HashMap<Ref<Code>>;
 auto& stacks = *new HashMap<Ref<PythonStack>>;
 uint64_t stacks_made = 0;
-const void* module_call_code;
 destructor real_code_dealloc;
 
 // Python 3.11 has no code watchers, and a weak reference cannot be made without the GIL.

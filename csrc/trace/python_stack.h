@@ -41,6 +41,14 @@ struct PythonStack {
   bool check_again();
 };
 
+inline constexpr int kBatch = 32, kMostLight = 256, kMostWhole = 1024;
+inline const void* module_call_code;
+
+// Whether a walk can end at this depth with frames left over.
+inline bool can_end_walk(int depth, bool whole) {
+  return whole ? depth == kMostWhole : depth && depth % kBatch == 0;
+}
+
 // `module_call` is the code of Module.__call__. Needs the GIL, and not tracer_lock.
 void install_python_stacks(PyObject* module_call);
 

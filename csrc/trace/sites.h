@@ -4,6 +4,7 @@
 
 #include <string>
 
+#include "support/hash_map.h"
 #include "trace/lock.h"
 #include "trace/native_stack.h"
 #include "trace/python_stack.h"
@@ -11,29 +12,37 @@
 
 namespace graphtrace {
 
-struct Site {
+struct alignas(64) Site : Pooled {
   Site() : next(all) {
     if (next) next->previous = this;
     all = this;
   }
   Site(const Site&) = delete;
   ~Site() {
+    ++deaths;
     (previous ? previous->next : all) = next;
     if (next) next->previous = previous;
   }
 
-  Ref<PythonStack> stack;
-  Ref<NativeStack> native;  // null for a node's site
-  Ref<Site> other_op;       // the next site that differs from this one only in `native`
-  int64_t live_bytes = 0;
-  int64_t live_blocks = 0;
-  int64_t alarm_weight = 0;
-  uint32_t refs = 0;
-  uint32_t alarms = 0;
+  // Changes whenever a site may have been freed, or its key may have come to mean other code.
+  static uint32_t epoch() { return static_cast<uint32_t>(deaths + PythonStack::code_deaths); }
 
-  // live_bytes at the last step boundary, brought up to date by the first event after one.
-  uint64_t boundary = 0;
-  int64_t bytes_at_boundary = 0;
+  // A predicted event touches only these, which fill one cache line.
+  uint64_t key = 0;
+  Site* successor = nullptr;  // the site of the next event, last time
+  Ref<NativeStack> native;    // null for a node's site
+  int64_t live_bytes = 0;
+  int64_t bytes_at_boundary = 0;  // brought up to date by the first event after a step boundary
+  int64_t alarm_weight = 0;
+  uint32_t live_blocks = 0;
+  uint32_t refs = 0;
+  uint32_t successor_epoch = 0;
+  uint16_t boundary = 0;
+  uint16_t depth = 0;
+
+  Ref<PythonStack> stack;
+  Ref<Site> other_op;  // the next site that differs from this one only in `native`
+  uint32_t alarms = 0;
 
   // Readings of the allocation clock; 0 for never.
   uint64_t born = 0, shrank = 0, backpropagated = 0;
@@ -48,34 +57,81 @@ struct Site {
 
   // Every site, cached or not, so that live bytes by line need no pass over the blocks.
   static inline Site* all = nullptr;
+  static inline uint64_t deaths = 0;
   Site *next, *previous = nullptr;
 };
 
-// What the calling thread is doing, apart from its native stack.
+// What the calling thread is doing.
 struct Place {
   python::Frame* top;
   python::StackWalk walk;
-  Device device = kCpu;
-  bool backward = false;
-  bool grad_mode = true;
-  Site* forward = nullptr;
-  const char* dispatched_op = nullptr;
+  const void* frame_address;  // stands for the native stack; null for a node
+  uint64_t thread;
+  Site* forward;
+  const char* dispatched_op;
+  Device device;
+  bool backward;
+  bool (*grad_mode)();
+
+  uint64_t key() const {
+    uint64_t key = mix(walk.hash + thread, address_of(frame_address));
+    if (walk.module)
+      key = mix(key, address_of(walk.module) + (address_of(Py_TYPE(walk.module)) << 17));
+    const auto flags = static_cast<uint64_t>(device + 1) << 1 | backward;
+    key = mix(key, address_of(forward) << 12 | flags);
+    if (dispatched_op) key = mix(key, std::hash<std::string_view>()(dispatched_op));
+    return key | 1;
+  }
 };
 
-Site* node_site(const Place& place, uint64_t clock);
-
 // Null if the native stack is new: then unwind it, without the lock, and try again.
-Site* allocation_site(const Place& place, const void* frame_address, uint64_t clock);
-void remember_native_stack(python::Frame* top, const void* frame_address, NativeStack stack);
+Site* find_site(const Place& place, uint64_t clock);
+void remember_native_stack(const Place& place, const NativeStack& stack);
+
+// Steps repeat themselves, and a model's own work evicts our tables from the CPU's caches. So each
+// thread guesses its next site from its last, and has it fetched while the op runs.
+class Predictor {
+ public:
+  Site* guess() const { return epoch_ == Site::epoch() ? guess_ : nullptr; }
+
+  Site* last() const { return epoch_ == Site::epoch() ? last_ : nullptr; }
+
+  void arrive_at(Site* site) {
+    const uint32_t epoch = Site::epoch();
+    if (epoch_ == epoch && last_ && site != guess_) {
+      last_->successor = site;
+      last_->successor_epoch = epoch;
+    }
+    epoch_ = epoch;
+    last_ = site;
+    guess_ = site->successor_epoch == epoch ? site->successor : nullptr;
+    prefetch(guess_);
+  }
+
+ private:
+  Site *last_ = nullptr, *guess_ = nullptr;
+  uint32_t epoch_ = 0;
+};
 
 // The sites of the most recent nodes, by node key.
 struct NodeRecord {
   uint64_t node = 0;
   Ref<Site> site;
   int32_t step = 0;
+  bool maybe_in_backward = false;  // spares most lookups a read of `site`
 };
-NodeRecord& record_for(uint64_t node);
-const NodeRecord* find_record(uint64_t node);
+inline constexpr size_t kNodeRecords = 1 << 18;
+extern NodeRecord* const node_records;
+
+inline NodeRecord& record_for(uint64_t node) {
+  // One thread's nodes are neighbours, which is kind to the cache; threads start far apart.
+  return node_records[(sequence_of(node) + thread_of(node) * 0x9E379) % kNodeRecords];
+}
+
+inline const NodeRecord* find_record(uint64_t node) {
+  const NodeRecord& record = record_for(node);
+  return record.node == node && record.site ? &record : nullptr;
+}
 
 // Keeps the caches bounded. Invalidates every Site* that no Ref holds.
 void trim_sites();

@@ -27,12 +27,12 @@ struct TracingAllocator final : c10::Allocator {
   static inline c10::Allocator* inner;
   static inline c10::DeleterFnPtr inner_deleter;
 
-  static void release(void* address) {
+  [[gnu::hot]] static void release(void* address) {
     if (address) tracer::freed(address);
     inner_deleter(address);
   }
 
-  c10::DataPtr allocate(size_t size) override {
+  [[gnu::hot]] c10::DataPtr allocate(size_t size) override {
     if (!tracer::is_on()) return inner->allocate(size);
     c10::DataPtr data = allocate_or_report(size);
     if (data.get() && data.get() == data.get_context() &&
@@ -110,9 +110,9 @@ void set_callback(at::CallbackHandle& handle, bool enabled, at::RecordFunctionCa
 
 // Every node but AccumulateGrad takes a sequence number as it is made.
 uint64_t (*real_next_sequence_number)();
-uint64_t next_sequence_number() {
+[[gnu::hot]] uint64_t next_sequence_number() {
   const uint64_t sequence = real_next_sequence_number();
-  if (tracer::is_on())
+  if (tracer::is_on() && !tracer::defer_node(sequence))
     tracer::node_created(node_key(at::RecordFunction::currentThreadId(), sequence),
                          current_activity());
   return sequence;
@@ -184,9 +184,9 @@ void follow_backward(bool enabled) {
                    .scopes({at::RecordScope::BACKWARD_FUNCTION}));
 }
 
-tracer::Activity current_activity() {
+[[gnu::hot]] tracer::Activity current_activity() {
   const auto node = torch::autograd::get_current_node();
-  return {static_cast<bool>(node), node ? key_of(*node) : 0, c10::GradMode::is_enabled(),
+  return {static_cast<bool>(node), node ? key_of(*node) : 0, c10::GradMode::is_enabled,
           tracer::deep.load(std::memory_order_relaxed) ? dispatched_op() : nullptr};
 }
 

@@ -3,12 +3,13 @@
 #include <pthread.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cstdio>
+#include <ctime>
 #include <unordered_set>
 
 #include "trace/alarms.h"
 #include "trace/blocks.h"
+#include "trace/deferred_nodes.h"
 #include "trace/event_log.h"
 
 namespace graphtrace::tracer {
@@ -17,9 +18,9 @@ namespace {
 constexpr size_t kTimelinePoints = 1024;
 
 uint64_t clock = 0, last_backward = 0;
-int32_t step_number = 0;  // restarts with tracing
-uint64_t boundaries = 0;  // does not
-int64_t live = 0, floor = 0, peak = 0;
+std::atomic<int32_t> step_number = 0;  // restarts with tracing
+uint16_t boundaries = 0;               // does not
+int64_t live = 0, live_on_cpu = 0, floor = 0, peak = 0;
 
 auto& points = *new std::vector<Sample>;
 size_t samples_per_point = 1, samples_in_last_point = 0;
@@ -29,34 +30,108 @@ auto& freed_during_adoption = *new std::unordered_set<uint64_t>;
 
 // An op makes its node first and allocates after, under the same Python stack.
 struct ThreadState {
+  Predictor predictor;
+  DeferredNodes deferred;
+  Call last_call;  // of the predictor's last site
+  uint64_t torch_thread = 0;
   uint64_t made_node = 0;
   uint64_t made_at = 0;
   const Site* first_claim = nullptr;  // only compared
   uint64_t last_running_node = 0;
 };
 thread_local ThreadState this_thread;
+AllocatingInstructions allocating;
+
+Call call_of(python::Frame* top) { return {top, top ? python::instruction(top) : nullptr}; }
 
 void give_up(const std::exception& error) {
   if (on.exchange(false)) std::fprintf(stderr, "graphtrace: tracing is off: %s\n", error.what());
 }
 
-Place place_of(ThreadState& thread, Device device, const Activity& activity) {
+[[gnu::always_inline]] inline Place place_of(ThreadState& thread, Device device,
+                                             const void* frame_address, const Activity& activity) {
   python::Frame* top = python::own_top_frame();
-  Place place{top, walk_python_stack(top, deep.load(std::memory_order_relaxed)), device};
-  place.backward = activity.backward;
-  place.grad_mode = activity.grad_mode;
-  place.dispatched_op = activity.dispatched_op;
+  // The thread pointer also marks the top of the thread's stack.
+  Place place{top,
+              {top},
+              frame_address,
+              address_of(__builtin_thread_pointer()),
+              nullptr,
+              activity.dispatched_op,
+              device,
+              activity.backward,
+              activity.grad_mode};
   if (activity.backward) {
     last_backward = clock;
     // AccumulateGrad has no line of its own, and runs right after the node that feeds it.
     if (activity.running_node) thread.last_running_node = activity.running_node;
+    prefetch(&record_for(thread.last_running_node - 3));  // nodes run newest first
     if (const NodeRecord* record = find_record(thread.last_running_node)) {
       // Skipping the links of higher-order passes keeps a chain of sites from growing for ever.
-      place.forward = record->site->forward ? record->site->forward.get() : record->site.get();
+      const bool is_link = record->maybe_in_backward && record->site->forward;
+      place.forward = is_link ? record->site->forward.get() : record->site.get();
       place.forward->backpropagated = clock;
     }
   }
   return place;
+}
+
+[[gnu::always_inline]] inline Site* predicted_site(const ThreadState& thread, Place& place) {
+  Site* guess = thread.predictor.guess();
+  if (!guess) return nullptr;
+  prefetch(guess->native.get());
+  place.walk.advance(guess->depth, module_call_code);
+  if (place.walk.next && !can_end_walk(guess->depth, deep.load(std::memory_order_relaxed)))
+    return nullptr;
+  if (guess->key != place.key()) return nullptr;
+  return !guess->native || guess->native->is_current(place.frame_address) ? guess : nullptr;
+}
+
+// Null if tracing stopped while the lock was released.
+[[gnu::noinline]] Site* look_up_site(ThreadState& thread, Place& place, const Activity& activity,
+                                     std::unique_lock<SpinLock>& lock) {
+  while (is_on()) {
+    trim_sites();
+    place = place_of(thread, place.device, place.frame_address, activity);
+    place.walk = walk_python_stack(place.top, deep.load(std::memory_order_relaxed));
+    if (Site* site = find_site(place, clock)) return site;
+    lock.unlock();
+    const NativeStack native = unwind(place.frame_address);
+    lock.lock();
+    if (is_on()) remember_native_stack(place, native);
+  }
+  return nullptr;
+}
+
+[[gnu::always_inline]] inline void record_nodes(uint64_t first, int count, Site* site, int32_t step,
+                                                bool backward) {
+  for (uint64_t node = first; node < first + count; ++node)
+    record_for(node) = {node, site, step, backward};
+  prefetch(record_for(first + count).site.get());  // which the next record releases
+  prefetch(&record_for(first + count + 6));
+}
+
+// Makes `site` the thread's latest, and gives its deferred nodes theirs.
+[[gnu::always_inline]] inline void arrive(ThreadState& thread, const Place& place, Site* site) {
+  const Call call = call_of(place.top);
+  if (DeferredNodes& nodes = thread.deferred; nodes.count) {
+    if (nodes.call == call) {
+      record_nodes(nodes.first, nodes.count, site, nodes.step, place.backward);
+      thread.made_node = nodes.first + nodes.count - 1;
+      thread.made_at = place.walk.hash;
+      thread.first_claim = nullptr;
+    } else if (Site* last = thread.predictor.last(); last && nodes.call == thread.last_call) {
+      record_nodes(nodes.first, nodes.count, last, nodes.step, true);  // views of the op's result
+    } else {
+      allocating.bar(nodes.call.instruction);  // these lose their line, and no later one does
+    }
+    nodes.count = 0;
+  } else if (place.frame_address && thread.made_at == place.walk.hash && !thread.first_claim &&
+             thread.made_node) {
+    allocating.add(call.instruction);
+  }
+  thread.last_call = call;
+  thread.predictor.arrive_at(site);
 }
 
 uint64_t claim_node(ThreadState& thread, const Place& place, const Site* site) {
@@ -66,8 +141,9 @@ uint64_t claim_node(ThreadState& thread, const Place& place, const Site* site) {
   return thread.made_node;
 }
 
-void count(const Block& block, int sign) {
+[[gnu::always_inline]] inline void count(const Block& block, int sign) {
   live += sign * block.size;
+  if (block.device == kCpu) live_on_cpu += sign * block.size;
   peak = std::max(peak, live);
   floor = std::min(floor, live);
   Site* site = block.site.get();
@@ -81,9 +157,10 @@ void count(const Block& block, int sign) {
   site->live_blocks += sign;
 }
 
-Sample take_sample() {
-  const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
-  const Sample taken{now.count(), step_number, live, floor, peak};
+[[gnu::hot]] Sample take_sample() {
+  timespec now;
+  clock_gettime(CLOCK_REALTIME_COARSE, &now);
+  const Sample taken{now.tv_sec + 1e-9 * now.tv_nsec, step_number, live, floor, peak};
   floor = peak = live;
   const auto merge = [](const Sample& a, const Sample& b) {
     return Sample{b.time, b.step, b.live, std::min(a.floor, b.floor), std::max(a.peak, b.peak)};
@@ -106,40 +183,33 @@ Sample take_sample() {
 }  // namespace
 
 // Not inlined: its frame address stands for the native stack in the site cache.
-__attribute__((noinline)) void allocated(const void* address, int64_t size, Device device,
-                                         const Activity& activity) noexcept try {
-  const void* frame_address = __builtin_frame_address(0);
+[[gnu::hot, gnu::noinline]] void allocated(const void* address, int64_t size, Device device,
+                                           const Activity& activity) noexcept try {
   ThreadState& thread = this_thread;
   std::unique_lock lock(tracer_lock);
-  for (;;) {
-    if (!is_on()) return;
-    trim_sites();
-    const Place place = place_of(thread, device, activity);
-    Site* site = allocation_site(place, frame_address, clock);
-    if (!site) {
-      lock.unlock();
-      NativeStack native = unwind(frame_address);
-      lock.lock();
-      if (is_on()) remember_native_stack(place.top, frame_address, std::move(native));
-      continue;
-    }
-    const uint64_t made = claim_node(thread, place, site);
-    Block& block = blocks[address_of(address)];
-    if (block.size) count(block, -1);  // its owner freed it behind the allocator's back
-    block = {site,    size,        activity.backward ? activity.running_node : made,
-             ++clock, step_number, device};
-    count(block, +1);
-    if (event_log::is_on()) event_log::allocated(address_of(address), block);
-    const bool ring = alarms::has_piled_up(*site, size);
-    lock.unlock();
-    if (ring) alarms::ring();
-    return;
-  }
+  if (!is_on()) return;
+  blocks.prefetch(address_of(address));
+  Place place = place_of(thread, device, __builtin_frame_address(0), activity);
+  Site* site = predicted_site(thread, place);
+  if (!site && !(site = look_up_site(thread, place, activity, lock))) return;
+  arrive(thread, place, site);
+
+  const uint64_t made = claim_node(thread, place, site);
+  Block& block = blocks[address_of(address)];
+  if (block.size) [[unlikely]]
+    count(block, -1);  // its owner freed it behind the allocator's back
+  block = {site,    size,        activity.backward ? activity.running_node : made,
+           ++clock, step_number, device};
+  count(block, +1);
+  if (event_log::is_on()) event_log::allocated(address_of(address), block);
+  const bool ring = alarms::has_piled_up(*site, size);
+  lock.unlock();
+  if (ring) alarms::ring();
 } catch (const std::exception& error) {
   give_up(error);
 }
 
-void freed(const void* address) noexcept try {
+[[gnu::hot]] void freed(const void* address) noexcept try {
   Locked locked(tracer_lock);
   if (adoptions) freed_during_adoption.insert(address_of(address));
   if (const Block* block = blocks.find(address_of(address))) {
@@ -151,13 +221,29 @@ void freed(const void* address) noexcept try {
   give_up(error);
 }
 
-void node_created(uint64_t node, const Activity& activity) noexcept try {
+[[gnu::hot]] bool defer_node(uint64_t sequence) noexcept {
   ThreadState& thread = this_thread;
-  Locked locked(tracer_lock);
+  if (!thread.torch_thread || deep.load(std::memory_order_relaxed)) return false;
+  const Call call = call_of(python::own_top_frame());
+  if (!call.frame || !allocating.contains(call.instruction)) return false;
+  DeferredNodes& nodes = thread.deferred;
+  const uint64_t node = node_key(thread.torch_thread, sequence);
+  if (!nodes.count) nodes = {call, node, 0, step_number};
+  const bool extends = nodes.call == call && nodes.first + nodes.count == node;
+  return extends && nodes.count < DeferredNodes::kMost && ++nodes.count;
+}
+
+[[gnu::hot]] void node_created(uint64_t node, const Activity& activity) noexcept try {
+  ThreadState& thread = this_thread;
+  std::unique_lock lock(tracer_lock);
   if (!is_on()) return;
-  trim_sites();
-  const Place place = place_of(thread, kCpu, activity);
-  record_for(node) = {node, node_site(place, clock), step_number};
+  Place place = place_of(thread, kCpu, nullptr, activity);
+  Site* site = predicted_site(thread, place);
+  if (!site && !(site = look_up_site(thread, place, activity, lock))) return;
+  arrive(thread, place, site);
+
+  record_nodes(node, 1, site, step_number, activity.backward);
+  thread.torch_thread = thread_of(node);
   thread.made_node = node;
   thread.made_at = place.walk.hash;
   thread.first_claim = nullptr;
@@ -189,6 +275,7 @@ void start() {
   step_number = 0;
   floor = peak = live;
   points.clear();
+  points.reserve(kTimelinePoints);  // or the watcher would see it grow
   samples_per_point = 1;
   samples_in_last_point = 0;
   on = true;
@@ -205,7 +292,7 @@ Sample sample() {
   return take_sample();
 }
 
-Sample step() {
+[[gnu::hot]] Sample step() {
   Locked locked(tracer_lock);
   ++step_number;
   ++boundaries;
@@ -219,7 +306,7 @@ std::vector<Sample> timeline() {
 
 Counters counters() {
   Locked locked(tracer_lock);
-  return {step_number, live, clock, last_backward};
+  return {step_number, live, live_on_cpu, clock, last_backward};
 }
 
 }  // namespace graphtrace::tracer

@@ -31,13 +31,14 @@ inline bool is_on() { return on.load(std::memory_order_relaxed); }
 struct Activity {
   bool backward = false;
   uint64_t running_node = 0;
-  bool grad_mode = true;
+  bool (*grad_mode)() = nullptr;  // asked only at a new site
   const char* dispatched_op = nullptr;
 };
 
 // The hooks. They never throw: a fault turns tracing off.
 void allocated(const void* address, int64_t size, Device device, const Activity&) noexcept;
 void freed(const void* address) noexcept;
+bool defer_node(uint64_t sequence) noexcept;  // if it declines, call node_created()
 void node_created(uint64_t node, const Activity&) noexcept;
 
 // A block that was allocated before tracing began.
@@ -64,7 +65,7 @@ Sample step();
 std::vector<Sample> timeline();
 
 struct Counters {
-  int64_t step, live;
+  int64_t step, live, live_on_cpu;
   uint64_t clock;          // counts allocations
   uint64_t last_backward;  // the clock when backward last ran
 };

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from graphtrace.live import cuda
@@ -18,52 +19,64 @@ from graphtrace.snapshots.sites import Tag
 
 # An optimizer that others have outpaced by this many steps has been retired.
 STEPS_TO_TAKE_OVER = 64
+NEVER = 1 << 62
 
 
-class _State:
-    lock = threading.RLock()
-    depths: list[bool] = []  # one entry for each start() that has had no stop()
-    optimizer_hook: Any = None
-    optimizer: Callable[[], object] = staticmethod(lambda: None)
-    steps_by_others = 0
-    marked_by_hand = False
-    drivers = 0  # find_leaks and profile calls in progress, whose own steps are the only ones
-    on_step: Callable[[int, int], None] | None = None
+def _no_optimizer() -> None:
+    return None
+
+
+class _Tracing:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.depths: list[bool] = []  # one entry for each start() that has had no stop()
+        self.optimizer_hook: Any = None
+        self.optimizer: Callable[[], object] = _no_optimizer  # the one that marks steps, weakly
+        self.steps_by_others = 0, 0  # during which step, and how many
+        self.marked_by_hand = False
+        self.drivers = 0  # find_leaks and profile calls in progress, which mark their own steps
+        self.on_step: Callable[[int, int], int] | None = None
+
+
+_state = _Tracing()
 
 
 def start(deep: bool = False) -> None:
     """Starts tagging allocations, on every thread and device. Calls nest."""
     native = extension()
-    with _State.lock:
-        if not _State.depths:
+    with _state.lock:
+        if not _state.depths:
             if not native.install():
                 print(
                     "graphtrace: this torch build hides its autograd nodes' lines", file=sys.stderr
                 )
-            _State.optimizer, _State.marked_by_hand = (lambda: None), False
-            _State.optimizer_hook = register_optimizer_step_post_hook(_after_optimizer_step)
+            _state.marked_by_hand = False
+            _follow(None)
+            hook = native.listen_to_steps(_on_step, _on_other_optimizer)
+            _state.optimizer_hook = register_optimizer_step_post_hook(hook)
             native.start()
+            native.wake()
             cuda.follow()
-        _State.depths.append(deep)
-        native.set_deep(any(_State.depths))
+        _state.depths.append(deep)
+        native.set_deep(any(_state.depths))
 
 
 def stop() -> None:
     """Undoes the latest start(). Live allocations keep their tags."""
-    if _State.depths:
-        leave(_State.depths[-1])
+    if _state.depths:
+        leave(_state.depths[-1])
 
 
 def leave(deep: bool) -> None:
     """Undoes the latest start() of this depth: other threads may have started since."""
-    with _State.lock:
-        if deep not in _State.depths:
+    with _state.lock:
+        if deep not in _state.depths:
             return
-        del _State.depths[-1 - _State.depths[::-1].index(deep)]
-        extension().set_deep(any(_State.depths))
-        if not _State.depths:
+        del _state.depths[-1 - _state.depths[::-1].index(deep)]
+        extension().set_deep(any(_state.depths))
+        if not _state.depths:
             extension().stop()
-            _State.optimizer_hook.remove()
+            _state.optimizer_hook.remove()
 
 
 @contextlib.contextmanager
@@ -78,11 +91,13 @@ def trace(deep: bool = False) -> Iterator[None]:
 
 def step() -> None:
     """Marks the end of a step. From the first call on, optimizers no longer do."""
-    if torch.compiler.is_compiling():
+    if is_dynamo_compiling():
         _step_outside_dynamo()
-    elif _State.depths and not _State.drivers:
-        _State.marked_by_hand = True
-        _advance()
+    elif _state.depths and not _state.drivers:
+        if not _state.marked_by_hand:
+            _state.marked_by_hand = True
+            _follow(None)
+        extension().step()
 
 
 def tag(tensor: torch.Tensor) -> Tag | None:
@@ -95,51 +110,51 @@ def tag(tensor: torch.Tensor) -> Tag | None:
 def driving_steps() -> Iterator[Callable[[], object]]:
     """Traces deeply, and yields the only function that marks a step meanwhile."""
     with trace(deep=True):
-        _State.drivers += 1
+        _state.drivers += 1
+        _follow(None)
         try:
-            yield extension().step
+            yield extension().step_quietly
         finally:
-            _State.drivers -= 1
+            _state.drivers -= 1
 
 
 def is_driven() -> bool:
-    return _State.drivers > 0
+    return _state.drivers > 0
 
 
-def set_step_listener(listener: Callable[[int, int], None] | None) -> None:
-    """`listener(step, floor)` runs on the stepping thread after each step."""
-    _State.on_step = listener
+def set_step_listener(listener: Callable[[int, int], int] | None) -> None:
+    """`listener(step, floor)` runs on the stepping thread after a step.
+
+    It returns the next step that it must hear of, should the floor stay as it is until then.
+    """
+    _state.on_step = listener
+    extension().wake()
 
 
-def _advance() -> None:
-    number, floor = extension().step()
-    if _State.on_step:
-        _State.on_step(number, floor)
+def _on_step(number: int, floor: int) -> int:
+    return _state.on_step(number, floor) if _state.on_step else NEVER
 
 
-def _after_optimizer_step(optimizer: object, args: object, kwargs: object) -> None:
-    if torch.compiler.is_compiling():
-        return _after_optimizer_step_outside_dynamo(optimizer, None, None)
-    if _State.marked_by_hand or _State.drivers:
+def _follow(optimizer: object) -> None:
+    _state.optimizer = _no_optimizer if optimizer is None else weakref.ref(optimizer)
+    extension().follow_optimizer(0 if optimizer is None else id(optimizer))
+
+
+def _on_other_optimizer(optimizer: object) -> None:
+    if _state.marked_by_hand or _state.drivers:
         return
-    first = _State.optimizer()
-    if first is not optimizer:
-        _State.steps_by_others += 1
-        if first is not None and _State.steps_by_others < STEPS_TO_TAKE_OVER:
-            return
-        _State.optimizer = weakref.ref(optimizer)
-    _State.steps_by_others = 0
-    _advance()
+    now, (then, count) = extension().counters()[0], _state.steps_by_others
+    _state.steps_by_others = now, count + 1 if now == then else 1
+    if _state.optimizer() is None or _state.steps_by_others[1] >= STEPS_TO_TAKE_OVER:
+        _follow(optimizer)
+        extension().step()
 
 
 _step_outside_dynamo = torch._disable_dynamo(step)
-_after_optimizer_step_outside_dynamo: Callable[..., None] = torch._disable_dynamo(
-    _after_optimizer_step
-)
 
 
 @atexit.register
 def _stop_before_shutdown() -> None:
     """Daemon threads go on allocating while the interpreter frees their frames."""
-    while _State.depths:
+    while _state.depths:
         stop()

@@ -61,6 +61,7 @@ def _load() -> "Extension":
         },
         [getattr(torch._C, name) for name in handles],
         torch.nn.Module._wrapped_call_impl.__code__,
+        torch._C._dynamo.eval_frame.set_eval_frame,
         author_rules(),
     )
     return native

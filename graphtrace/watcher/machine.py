@@ -1,5 +1,6 @@
 """What the watcher needs to know of the process and its machine."""
 
+import mmap
 import os
 import socket
 from pathlib import Path
@@ -64,15 +65,15 @@ def free_bytes(device: str) -> int:
 
 
 def host_bytes() -> tuple[int, int]:
-    """What malloc has handed out, and the size of the address space."""
-    mapped, resident = _mapped_and_resident()
-    return extension().malloc_bytes() or resident, mapped  # 0 under another malloc
+    """What malloc has handed out, less traced tensors, and what is mapped beside the heap."""
+    mapped, resident, *_, private, _ = _statm()
+    return extension().untraced_malloc_bytes() or resident, mapped - private
 
 
 def resident_bytes() -> int:
-    return _mapped_and_resident()[1]
+    return _statm()[1]
 
 
-def _mapped_and_resident() -> list[int]:
-    pages = Path("/proc/self/statm").read_bytes().split()[:2]
-    return [int(count) * os.sysconf("SC_PAGE_SIZE") for count in pages]
+def _statm() -> list[int]:
+    with open("/proc/self/statm", "rb", buffering=0) as file:
+        return [int(pages) * mmap.PAGESIZE for pages in file.read().split()]

@@ -7,8 +7,6 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
-import torch
-
 from graphtrace.analysis.diagnosis import Diagnosis
 from graphtrace.analysis.finding import Finding
 from graphtrace.analysis.ledger import Ledger
@@ -52,18 +50,18 @@ class Monitor:
         self._failure: out_of_memory.Failure | None = None
         self._last_ring = (-1, 0)  # step, times rung
         self._at_frame_exit: Diagnosis | None = None
-        self._has_steps = self._dump_is_waiting = False
+        self._step, self._dump_is_waiting = 0, False
 
         tracing.start()
         tracing.set_step_listener(self._on_step)
-        self._native.listen(self, torch._C._dynamo.eval_frame.set_eval_frame, follow_loops)
+        self._native.listen(self, follow_loops)
         threading.Thread(target=self._run, name="graphtrace", daemon=True).start()
 
     def stop(self) -> None:
         if not self._stopped.is_set():
             self._stopped.set()
             tracing.set_step_listener(None)
-            self._native.listen(None, torch._C._dynamo.eval_frame.set_eval_frame, False)
+            self._native.listen(None, False)
             tracing.leave(deep=False)
 
     def close(self, error: BaseException | None, output: Output) -> Report | None:
@@ -86,22 +84,25 @@ class Monitor:
             return report
         return None
 
-    def _on_step(self, step: int, floor: int) -> None:
-        self._has_steps = True
-        if self._by_step.is_due(floor):
+    def _on_step(self, step: int, floor: int) -> int:
+        if self._by_step.is_due(floor, max(step - self._step, 1)):
             self._examine(self._by_step, self.verdicts.stepped, self.verdicts.after_step)
         if self._dump_is_waiting:
             self._dump()
+        self._step = step
+        return step + self._by_step.ticks_to_sleep()
 
     def _run(self) -> None:
-        while not self._stopped.wait(STEPPED_TICK_SECONDS if self._has_steps else TICK_SECONDS):
+        while not self._stopped.wait(STEPPED_TICK_SECONDS if self._step else TICK_SECONDS):
             with self._guarded():
                 if self._dump_is_waiting:  # no step boundary has come to do it at
                     self._dump()
                 for output in list(self.outputs):
                     output.on_tick()
                 self._dump_is_waiting = any(output.wants_dump() for output in self.outputs)
-                if self._has_steps or tracing.is_driven() or self._busy.locked():
+                if self._dump_is_waiting:
+                    self._native.wake()
+                if self._step or tracing.is_driven() or self._busy.locked():
                     continue
                 self.on_pile_up()  # in case the main thread is blocked, and cannot hear the alarm
                 if self._by_time.is_due(self._native.sample()[3]):

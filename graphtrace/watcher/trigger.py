@@ -6,9 +6,10 @@ from collections import deque
 from collections.abc import Callable
 
 SMALLEST_RISE, LARGEST_RISE = 2 << 10, 8 << 20
-SMALLEST_HOST_RISE, LARGEST_HOST_RISE = 128 << 10, 256 << 20
+SMALLEST_HOST_RISE, LARGEST_HOST_RISE = 32 << 10, 256 << 20
 MEMORY_TICKS = 64
-HOST_SAMPLING_SHARE = 0.001
+LONGEST_SLEEP = 16
+HOST_SAMPLING_SHARE, FIRST_HOST_TICK = 0.0005, 8
 
 
 class Budget:
@@ -32,24 +33,29 @@ class Budget:
 
 
 class Level:
-    """A counter that has risen when it is well above its mark, after `streak` rises running."""
+    """A counter that has risen when it has climbed `stairs` times to well above its mark."""
 
-    def __init__(self, smallest: int, largest: int, streak: int) -> None:
+    def __init__(self, smallest: int, largest: int, stairs: int) -> None:
         self._smallest, self._largest, self._needed = smallest, largest, smallest
         self._recent = deque[int](maxlen=MEMORY_TICKS)
-        self._streak, self._rises, self._readings = streak, 0, 0
+        self._stairs, self._climbed, self._readings = stairs, 0, 0
         self.mark: int | None = None
 
     def has_risen(self, value: int) -> bool:
-        self._rises = self._rises + 1 if self._recent and value > self._recent[-1] else 0
+        is_rising = bool(self._recent) and value > self._recent[-1]
         self._recent.append(value)
         self._readings += 1
         if self.mark is None:
-            self.mark, self._rises = value, 0
+            self.mark, self._climbed = value, 0
         elif not self._readings % MEMORY_TICKS:
             # A high-water mark from an earlier phase must not hide a leak.
             self.mark = min(self.mark, max(self._recent))
-        return self._rises >= self._streak and value - self.mark >= self._needed
+        if not is_rising or value - self.mark < self._needed:
+            return False
+        self._climbed += 1
+        if self._climbed < self._stairs:
+            self.mark = value
+        return self._climbed >= self._stairs
 
     def captured(self, fruitful: bool) -> None:
         self.mark = max(self._recent, default=None)
@@ -61,13 +67,13 @@ class HostMemory:
 
     def __init__(self, read: Callable[[], tuple[int, int]]) -> None:
         self._read = read
-        self._levels = [Level(SMALLEST_HOST_RISE, LARGEST_HOST_RISE, streak=2) for _ in range(2)]
-        self._due, self._due_tick, self._modules = 0.0, 0, 0
+        self._levels = [Level(SMALLEST_HOST_RISE, LARGEST_HOST_RISE, stairs=3) for _ in range(2)]
+        self._due, self._due_tick, self._modules = 0.0, FIRST_HOST_TICK, 0
 
     def has_risen(self, tick: int) -> bool:
         """malloc's count walks its free lists, so it is read only as often as is cheap."""
         started = time.monotonic()
-        if started < self._due and tick < self._due_tick:
+        if tick < FIRST_HOST_TICK or (started < self._due and tick < self._due_tick):
             return False
         if len(sys.modules) != self._modules:  # imports grow the heap too
             self._modules = len(sys.modules)
@@ -92,16 +98,16 @@ class Trigger:
 
     def __init__(self, budget: Budget, read_host: Callable[[], tuple[int, int]]) -> None:
         self.budget = budget
-        self._tensors = Level(SMALLEST_RISE, LARGEST_RISE, streak=1)
+        self._tensors = Level(SMALLEST_RISE, LARGEST_RISE, stairs=1)
         self._host = HostMemory(read_host)
         self._tick = self._due = self._last_rise = 0
         self._gap, self._last_floor = 2, 0
         self._rise_per_tick = 0.0
         self._follows_host = False  # which is read too rarely to prompt each capture of a verdict
 
-    def is_due(self, floor: int) -> bool:
-        """`floor` is the least that was live during the tick."""
-        self._tick += 1
+    def is_due(self, floor: int, ticks: int = 1) -> bool:
+        """`floor` is the least that was live during the last of these ticks."""
+        self._tick += ticks
         if self._tick < 2:  # the first makes optimizer state and workspaces
             return False
         if self._tensors.has_risen(floor):
@@ -114,6 +120,10 @@ class Trigger:
             return self.budget.allows()
         self._follows_host = self._host.has_risen(self._tick) and self.budget.allows(urgent=False)
         return self._follows_host
+
+    def ticks_to_sleep(self) -> int:
+        """While the floor stays as it is."""
+        return 1 if self._follows_host else min(1 + self._tick // 8, LONGEST_SLEEP)
 
     def _restart_for_a_new_leak(self, floor: int) -> None:
         rise, quiet = floor - self._last_floor, self._tick - self._last_rise

@@ -29,7 +29,7 @@ from graphtrace.watcher.monitor import Monitor
 logger = logging.getLogger("graphtrace")
 
 STATUS_SECONDS = 1.0
-STATUS_SHARE = 0.002
+STATUS_SHARE = 0.001
 LINES_IN_STATUS, POINTS_IN_STATUS = 40, 128
 MOST_EVENTS = 1000
 
