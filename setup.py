@@ -1,7 +1,7 @@
 """Ships the C++ sources inside the package.
 
-pip's isolated build cannot see the user's torch, and the extension must match that very torch, so it
-is compiled on first use instead (graphtrace/native/build.py).
+pip's isolated build cannot see the user's torch, and the extension must match that very torch,
+so it is compiled on first use instead (graphtrace/native/build.py).
 """
 
 import shutil

@@ -54,7 +54,7 @@ def leaking_job(duration: float) -> dict[str, float]:
     import graphtrace
     from benchmarks.workloads import transformer
 
-    step, kept, started = transformer("cpu"), [], time.monotonic()
+    step, kept, started = transformer("cpu"), list[torch.Tensor](), time.monotonic()
     found: list[int] = []
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -5,6 +5,8 @@
 
 #include <malloc.h>
 
+#include <span>
+
 #include "capture/capture.h"
 #include "capture/other_threads.h"
 #include "capture/torch_objects.h"
@@ -26,7 +28,8 @@ auto& classes = *new KnownClasses;
 template <class Row>
 class Columns {
  public:
-  explicit Columns(const std::vector<Row>& rows) : rows_(rows) {}
+  template <class Allocator>
+  explicit Columns(const std::vector<Row, Allocator>& rows) : rows_(rows) {}
 
   template <class Field>
   Columns& operator()(const char* name, Field Row::* field) {
@@ -46,7 +49,7 @@ class Columns {
   py::dict table;
 
  private:
-  const std::vector<Row>& rows_;
+  std::span<const Row> rows_;
 };
 
 py::dict columns_of(const Tags& tags) {

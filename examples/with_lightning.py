@@ -30,8 +30,8 @@ class LogMemory(lightning.Callback):
     def __init__(self, watcher: graphtrace.Watcher) -> None:
         self.watcher = watcher
 
-    def on_train_batch_end(self, trainer: Any, module: Any, *_: Any, **__: Any) -> None:
-        module.log_dict(self.watcher.metrics())
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
+        pl_module.log_dict(self.watcher.metrics())
 
 
 if __name__ == "__main__":

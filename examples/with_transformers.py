@@ -19,7 +19,7 @@ if __name__ == "__main__":
     config: dict[str, Any] = {"n_layer": 2, "n_embd": 64, "n_head": 2, "vocab_size": 500}
     model = GPT2LMHeadModel(GPT2Config(**config))
     activations = []
-    model.transformer.h[0].mlp.register_forward_hook(
+    model.get_submodule("transformer.h.0.mlp").register_forward_hook(
         lambda module, inputs, output: activations.append(output)  # the leak
     )
     rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(500, (256, 16))]

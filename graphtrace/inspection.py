@@ -44,7 +44,7 @@ class Snapshot:
         return Table(self.tables.allocations())
 
     def why(self, subject: object) -> Finding:
-        """What keeps this object alive. One that the snapshot lacks is looked up in a new capture."""
+        """What keeps this object alive. If the snapshot lacks it, a new capture is taken."""
         diagnosis = self.diagnosis
         if not diagnosis.heap.sources.readable:
             raise GraphtraceError("why() takes live objects, which a loaded snapshot cannot know")

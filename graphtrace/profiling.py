@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 from graphtrace.analysis.diagnosis import Diagnosis
 from graphtrace.analysis.ledger import Ledger
-from graphtrace.analysis.peak import Log, explain_peak
+from graphtrace.analysis.peak.replay import Log
+from graphtrace.analysis.peak.summary import explain_peak
 from graphtrace.errors import GraphtraceError
 from graphtrace.live import tracing
 from graphtrace.live.capture import capture
@@ -62,13 +63,15 @@ class Recording:
         events = columns["events"]
         devices = {index: device_name(index) for index in set(events["device"].tolist())}
         log = Log(events, devices, read_sites(columns), self._position)
-        grown = after.grown([*self._earlier, self._before.ledger]) if self._earlier else None
-        growing = grown and [each.finding(since=-2) for each in grown if each.is_leak()]
+        growing = None
+        if self._earlier:
+            grown = after.grown([*self._earlier, self._before.ledger])
+            growing = [each.finding(since=-2) for each in grown if each.is_leak()]
         return Profile(**explain_peak(log, self._before.heap, after, device), growing=growing)
 
 
 class ScriptProfiler:
-    """Profiles the chosen step of a program that marks its own steps, or all of one that has none."""
+    """Profiles the chosen step of a program, or the whole of one that has no steps."""
 
     def __init__(self, chosen: int, show: Callable[[Profile], None]) -> None:
         self._chosen, self._show, self._pid = chosen, show, os.getpid()

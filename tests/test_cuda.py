@@ -219,7 +219,8 @@ def test_run_on_a_hugging_face_model(tmp_path):
 LIMITED = """
 import torch
 MIB = 1 << 20
-torch.cuda.set_per_process_memory_fraction(256 * MIB / torch.cuda.get_device_properties(0).total_memory)
+total = torch.cuda.get_device_properties(0).total_memory
+torch.cuda.set_per_process_memory_fraction(256 * MIB / total)
 def block(mib):
     return torch.empty(mib * MIB, dtype=torch.uint8, device="cuda")
 """

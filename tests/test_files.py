@@ -35,7 +35,9 @@ def test_version_1_files_open_whole():
 @pytest.mark.parametrize("format", ["text", "json", "html", "memory-viz"])
 def test_reading_needs_no_torch_and_no_compiler(tmp_path, format):
     source = shutil.copy(SNAPSHOT, tmp_path / "où est ça.snapshot")
-    program = "import sys, runpy; sys.modules['torch'] = None; runpy.run_module('graphtrace', {}, '__main__')"
+    program = (
+        "import sys; sys.modules['torch'] = None; from graphtrace.cli.main import main; main()"
+    )
     words = ["report", source, "--format", format, "-o", tmp_path / "out"]
     result = python("-c", program, *words, env={"PATH": "", "GRAPHTRACE_CACHE": "/proc/none"})
     assert result.returncode == 0, result.stderr

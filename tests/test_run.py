@@ -9,7 +9,7 @@ import pytest
 from tests.support.helpers import cli, first_paths, python, report_of, run_and_report, write
 
 LIKE_PYTHON = {
-    "surroundings": "import sys\nprint(sys.argv, sys.path[0], __name__, __file__, sorted(globals()))",
+    "surroundings": "import sys\nprint(sys.argv, sys.path[0], __name__, __file__, dir())",
     "exit code": "raise SystemExit(5)",
     "exit message": "raise SystemExit('stopped')",
     "traceback": "def fail():\n    raise KeyError('x')\nfail()",

@@ -31,7 +31,10 @@ class Resolver {
     load_blocks(cuda_blocks);
     for (const TensorRow& tensor : heap_.tensors) bearer_[tensor.vertex] = tensor.buffer;
     bool any_shared = false;
-    for (const Span& storage : heap_.storages) any_shared |= !claim(storage);
+    heap_.buffers.reserve(heap_.storages.size());
+    for_each_prefetched(
+        block_at_, heap_.storages, [&](const Span& span) { any_shared |= !claim(span); },
+        [](const Span& span) { return span.address; });
     for (size_t at = 0; at < blocks_.size(); ++at)
       if (!claimed_[at]) heap_.buffers.push_back(row(kNone, blocks_[at]));
     if (any_shared) merge_overlaps();
@@ -46,7 +49,10 @@ class Resolver {
   void load_blocks(const std::vector<tracer::OldBlock>& cuda_blocks) {
     blocks_ = heap_.tags.live_blocks();
     block_at_.reserve(blocks_.size());
-    for (size_t at = 0; at < blocks_.size(); ++at) block_at_[blocks_[at].address] = at;
+    for_each_prefetched(
+        block_at_, blocks_,
+        [&](const BlockRow& row) { block_at_[row.address] = &row - &blocks_[0]; },
+        [](const BlockRow& row) { return row.address; });
     for (const tracer::OldBlock& block : cuda_blocks) {
       if (!block_at_.find(block.address)) {
         block_at_[block.address] = blocks_.size();
@@ -88,7 +94,7 @@ class Resolver {
 
   // DLPack, lazy clones and slices of storages alias memory through references that we cannot see.
   void merge_overlaps() {
-    std::vector<BufferRow> rows = std::exchange(heap_.buffers, {});
+    LargeVector<BufferRow> rows = std::exchange(heap_.buffers, {});
     std::ranges::sort(rows, {}, &BufferRow::address);
     for (size_t first = 0, end; first < rows.size(); first = end) {
       uint64_t limit = rows[first].address + rows[first].size;
@@ -127,7 +133,7 @@ class Resolver {
   Heap& heap_;
   PyTypeObject* ndarray_;
   std::vector<Id> bearer_;  // the next vertex on the way to the one that has the bytes
-  std::vector<BlockRow> blocks_;
+  LargeVector<BlockRow> blocks_;
   std::vector<bool> claimed_;
   HashMap<size_t> block_at_;
   const int32_t cpu_ = heap_.text("cpu");

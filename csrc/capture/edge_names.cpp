@@ -196,7 +196,9 @@ class Namer {
         PyTuple_CheckExact(sequence) ? nullptr : _PyType_Lookup(Py_TYPE(sequence), kFields);
     const bool named = fields && PyTuple_Check(fields) && PyTuple_GET_SIZE(fields) == size;
     for (Py_ssize_t at = 0; at < size; ++at) {
-      PyObject* item = PySequence_Fast_ITEMS(sequence)[at];
+      PyObject** items = PySequence_Fast_ITEMS(sequence);
+      heap_.ids.prefetch(address_of(items[std::min(at + 12, size - 1)]));
+      PyObject* item = items[at];
       if (named && PyUnicode_Check(PyTuple_GET_ITEM(fields, at)))
         attribute(item, PyTuple_GET_ITEM(fields, at));
       else

@@ -100,11 +100,11 @@ struct Heap {
 
   Id add_once(Kind kind, const void* address, int64_t references, void* object = nullptr) {
     const Id id = add(kind, address, references, object);
-    ids[address_of(address)] = id;
-    if (object && object != address) ids[address_of(object)] = id;
+    ids[address_of(object ? object : address)] = id;
     return id;
   }
 
+  // By the Python object's address, where the vertex has one.
   Id find(const void* address) {
     const Id* id = ids.find(address_of(address));
     return id ? *id : kNone;
@@ -119,12 +119,12 @@ struct Heap {
 
   int32_t text(std::string_view string) { return tags.strings.id(string); }
 
-  std::vector<Vertex> vertices;
-  std::vector<Edge> edges;
-  std::vector<TensorRow> tensors;
-  std::vector<NodeRow> nodes;
-  std::vector<Span> storages;
-  std::vector<BufferRow> buffers;
+  LargeVector<Vertex> vertices;
+  LargeVector<Edge> edges;
+  LargeVector<TensorRow> tensors;
+  LargeVector<NodeRow> nodes;
+  LargeVector<Span> storages;
+  LargeVector<BufferRow> buffers;
   HashMap<Id> ids;
   Tags tags;
   bool settled = true;

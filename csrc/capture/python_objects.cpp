@@ -38,11 +38,11 @@ Id PythonObjects::discover(PyObject* object, TypeFacts facts) {
 void PythonObjects::walk(const std::vector<PyObject*>& tracked,
                          const std::vector<python::Frame*>& ended_frames) {
   heap.ids.reserve(tracked.size() * 5 / 4);
-  heap.vertices.reserve(tracked.size() * 2);
+  heap.vertices.reserve(tracked.size() * 3);
   heap.edges.reserve(tracked.size() * 3);
   add_roots();
   for (python::Frame* frame : ended_frames) add_frame(frame);
-  for (PyObject* object : tracked) vertex(object);
+  for_each_prefetched(heap.ids, tracked, [&](PyObject* object) { vertex(object); });
   for (PyObject* object : python::frozen_objects())
     if (const Id id = vertex(object); id != kNone) heap.vertices[id].flags |= kFrozen;
   for (Id id = 0; id < heap.vertices.size(); ++id) expand(id);
@@ -103,7 +103,9 @@ void PythonObjects::expand_object(Id id, PyObject* object) {
     traverse(native_type, object, [&](PyObject* target) { native_referents_.push_back(target); });
 
   if (PyObject_IS_GC(object)) {
-    traverse(Py_TYPE(object), object, [&](PyObject* target) {
+    referents_.clear();
+    traverse(Py_TYPE(object), object, [&](PyObject* target) { referents_.push_back(target); });
+    for_each_prefetched(heap.ids, referents_, [&](PyObject* target) {
       if (auto native = std::ranges::find(native_referents_, target);
           native != native_referents_.end())
         *native = nullptr;

@@ -39,7 +39,7 @@ class PythonObjects {
 
   std::unique_ptr<TorchObjects> torch_;
   HashMap<Id> running_frames_;
-  std::vector<PyObject*> native_referents_;
+  std::vector<PyObject*> referents_, native_referents_;
 };
 
 // The stable head of NumPy's PyArrayObject and PyArray_Descr.

@@ -205,8 +205,7 @@ class Walker final : public TorchObjects {
   }
 
   void expand_history(autograd::AutogradMeta& meta) {
-    if (!python_.others.destroying_tensors || heap_.find(meta.grad_.impl_.get()) != kNone)
-      own(meta.grad_, Link::kAttribute, "grad");
+    if (!python_.others.destroying_tensors) own(meta.grad_, Link::kAttribute, "grad");
     if (const Id node = vertex(meta.grad_fn_); node != kNone) {
       // A tensor's tp_traverse shows its node's Python object, if it is the node's sole owner.
       const bool shown = kNodeKeepsWrapper ? heap_.vertices[node].object != nullptr

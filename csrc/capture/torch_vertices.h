@@ -33,34 +33,25 @@ class TorchVertices {
   Id of(const at::TensorBase& tensor) {
     if (!tensor.defined()) return kNone;
     c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
-    if (const Id known = heap_.find(impl); known != kNone) return known;
-    const Id id = add(Kind::kTensor, impl, tensor.use_count(), impl->pyobj_slot()->load_pyobj(),
-                      tensor_name_);
-    if (pin_ && id != kNone) pinned_tensors_.push_back(tensor);
-    return id;
+    const Native native{Kind::kTensor, impl, tensor.use_count(), impl->pyobj_slot()->load_pyobj()};
+    return find_or_add(native, tensor_name_, tensor, pinned_tensors_);
   }
 
   Id of(const c10::Storage& storage) {
     c10::StorageImpl* impl = storage.unsafeGetStorageImpl();
     if (!impl) return kNone;
-    if (const Id known = heap_.find(impl); known != kNone) return known;
-    const Id id = add(Kind::kStorage, impl, storage.use_count(), impl->pyobj_slot()->load_pyobj(),
-                      storage_name_);
-    if (pin_ && id != kNone) pinned_storages_.push_back(storage);
-    return id;
+    const Native native{Kind::kStorage, impl, storage.use_count(),
+                        impl->pyobj_slot()->load_pyobj()};
+    return find_or_add(native, storage_name_, storage, pinned_storages_);
   }
 
   // `borrowed` is how many of its references are our own.
   Id of(const torch_compat::NodePtr& node, int borrowed = 0) {
-    if (!node) return kNone;
-    if (const Id known = heap_.find(node.get()); known != kNone) return known;
-    if (!node.use_count()) return kNone;  // its type may be gone already
-    const Id id = add(Kind::kNode, node.get(), node.use_count(), torch_compat::kept_wrapper(*node),
-                      type_of(*node).name);
-    if (id == kNone) return id;
-    heap_.vertices[id].unseen -= borrowed;
-    if (pin_ || borrowed) pinned_nodes_.push_back(node);
-    return id;
+    if (!node || !node.use_count()) return kNone;
+    const auto count = static_cast<size_t>(node.use_count());
+    const Native native{Kind::kNode, node.get(), count, torch_compat::kept_wrapper(*node),
+                        borrowed};
+    return find_or_add(native, type_of(*node).name, node, pinned_nodes_);
   }
 
   // Only the values that TorchScript shares by reference, and that can hold tensors.
@@ -93,15 +84,33 @@ class TorchVertices {
   }
 
  private:
-  Id add(Kind kind, const void* address, size_t count, PyObject* wrapper, int32_t type_name) {
+  struct Native {
+    Kind kind;
+    const void* address;
+    size_t count;
+    PyObject* wrapper;
+    int borrowed = 0;
+  };
+
+  template <class Pointer>
+  Id find_or_add(const Native& native, int32_t type_name, const Pointer& pointer,
+                 std::vector<Pointer>& pins) {
+    const auto& [kind, address, count, wrapper, borrowed] = native;
     if (!count || (wrapper && !Py_REFCNT(wrapper))) return kNone;  // a paused destructor has it
-    auto references = static_cast<int64_t>(count);
+    // Most storages have one owner, and so are met only once.
+    const bool is_met_once = kind == Kind::kStorage && count == 1 && !wrapper;
+    if (!is_met_once) {
+      if (const Id known = heap_.find(wrapper ? wrapper : address); known != kNone) return known;
+    }
+    auto references = static_cast<int64_t>(count) - borrowed;
     // Leave out the wrapper's reference to us, and ours to it, which exists while we have others.
     if (wrapper) references += Py_REFCNT(wrapper) - 1 - (count > 1);
-    const Id id = heap_.add_once(kind, address, references, wrapper);
+    const Id id = is_met_once ? heap_.add(kind, address, references)
+                              : heap_.add_once(kind, address, references, wrapper);
     const TypeFacts facts = wrapper ? python_.types.of(wrapper) : TypeFacts{{}, 0, type_name};
     heap_.vertices[id].type = facts.name;
     heap_.vertices[id].flags = facts.flags;
+    if (pin_ || borrowed) pins.push_back(pointer);
     return id;
   }
 

@@ -2,7 +2,8 @@
 
 #include <cstdint>
 #include <utility>
-#include <vector>
+
+#include "support/large_vector.h"
 
 namespace graphtrace {
 
@@ -98,16 +99,26 @@ class HashMap {
   }
 
   [[gnu::noinline]] void rehash(size_t capacity) {
-    std::vector<Slot> old(capacity);
+    LargeVector<Slot> old(capacity);
     old.swap(slots_);
     mask_ = capacity - 1;
     for (Slot& slot : old)
       if (slot.key) slots_[position(slot.key)] = std::move(slot);
   }
 
-  std::vector<Slot> slots_;
+  LargeVector<Slot> slots_;
   size_t mask_ = 0;
   size_t size_ = 0;
 };
+
+// Visits items whose keys will be looked up in `map`, fetching their slots a few items ahead.
+template <class Map, class Items, class Visit, class Key = decltype(&address_of)>
+void for_each_prefetched(Map& map, const Items& items, Visit visit, Key key = address_of) {
+  constexpr size_t kAhead = 12;
+  for (size_t at = 0; at < items.size(); ++at) {
+    if (at + kAhead < items.size()) map.prefetch(key(items[at + kAhead]));
+    visit(items[at]);
+  }
+}
 
 }  // namespace graphtrace

@@ -37,9 +37,9 @@ int32_t Tags::row_of(const Site* site) {
   return site_rows_[site->serial] = static_cast<int32_t>(sites.size() - 1);
 }
 
-std::vector<BlockRow> Tags::live_blocks() {
+LargeVector<BlockRow> Tags::live_blocks() {
   Locked locked(tracer_lock);
-  std::vector<BlockRow> rows;
+  LargeVector<BlockRow> rows;
   rows.reserve(blocks.size());
   blocks.for_each(
       [&](uint64_t address, Block& block) { rows.push_back(copy(address, block, *this)); });
@@ -53,7 +53,7 @@ std::optional<BlockRow> Tags::block_at(const void* address) {
   return copy(address_of(address), *block, *this);
 }
 
-void Tags::tag_nodes(std::vector<NodeRow>& nodes) {
+void Tags::tag_nodes(LargeVector<NodeRow>& nodes) {
   Locked locked(tracer_lock);
   for (NodeRow& node : nodes) {
     if (const NodeRecord* record = find_record(node.key)) {

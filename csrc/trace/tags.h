@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "support/authors.h"
+#include "support/large_vector.h"
 #include "support/strings.h"
 #include "trace/tracer.h"
 
@@ -45,9 +46,9 @@ struct NodeRow {
 // Gathers the sites that the rows it hands out refer to. Each method takes tracer_lock itself.
 class Tags {
  public:
-  std::vector<BlockRow> live_blocks();
+  LargeVector<BlockRow> live_blocks();
   std::optional<BlockRow> block_at(const void* address);
-  void tag_nodes(std::vector<NodeRow>& nodes);
+  void tag_nodes(LargeVector<NodeRow>& nodes);
   void add_live_sites();
 
   // Needs tracer_lock.

@@ -1,4 +1,4 @@
-"""Chooses the references that findings name: one on each path, where a person would make the change."""
+"""Chooses the reference that a finding names on each path: where a person would change it."""
 
 import numpy as np
 

@@ -62,7 +62,7 @@ class Tables:
 
     @cached_property
     def saves(self) -> tuple[Array, Array, Array]:
-        """The edge, node and tensor row of each saved activation. Parameters are not activations."""
+        """The edge, node and tensor row of each saved tensor that is not a parameter."""
         heap, tree = self.heap, self.diagnosis.paths.tree
         edges = np.flatnonzero(heap.edges.link == Link.SAVED)
         is_tensor = heap.vertices.kind == Kind.TENSOR

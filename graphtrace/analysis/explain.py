@@ -48,7 +48,7 @@ class Evidence:
 
     @cached_property
     def used(self) -> Array:
-        """By buffer vertex: the bytes that tensors use. A base that only its views hold uses none."""
+        """By buffer vertex: the bytes that tensors use, less a base that only its views hold."""
         heap, tree = self.heap, self.tree
         reached_by = tree.link[tree.parent_edge[heap.tensors.vertex]]
         is_base = tree.label[tree.parent_edge[heap.tensors.vertex]] == heap.string_id("_base")

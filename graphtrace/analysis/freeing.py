@@ -29,7 +29,7 @@ def cycles(heap: Heap, edges: Array) -> tuple[Array, Array, Array]:
 
 
 def survivors(heap: Heap, held: Array, present: Array) -> Array:
-    """A mask of what stays alive, given the vertices held from outside and a mask of the edges left."""
+    """A mask of what stays alive, given what is held from outside and a mask of the edges left."""
     source, target = heap.edges.source[present], heap.edges.target[present]
     alive = graph.reachable(len(heap), source, target, held)
     orphaned = np.flatnonzero(present & ~alive[heap.edges.target])

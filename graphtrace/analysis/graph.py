@@ -19,7 +19,8 @@ def runs(starts: Array, keys: Array) -> Array:
         return np.arange(starts[keys[0]], starts[keys[0] + 1])
     first = starts[keys]
     lengths = starts[keys + 1] - first
-    return np.repeat(first - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum())
+    shifts = np.repeat(first - np.cumsum(lengths) + lengths, lengths)
+    return np.asarray(shifts + np.arange(len(shifts)))
 
 
 def distinct(values: Array) -> Array:

@@ -70,7 +70,7 @@ def find_store(
         lambda file, s: (file, s.function) in running,
     ]
     for test in tests:
-        found = [each for each in found if test(*each)] or found  # type: ignore[no-untyped-call]
+        found = [each for each in found if test(*each)] or found
     return found[0] if len({(file, store.line) for file, store in found}) == 1 else None
 
 

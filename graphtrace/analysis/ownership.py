@@ -50,7 +50,7 @@ class Ownership:
         ids, self._edge_anchor = np.unique(
             patterns.of_edges(self._anchor_edges), return_inverse=True
         )
-        self.anchors = [patterns.all[at] for at in ids.tolist()]
+        self.anchors: list[Pattern] = [patterns.all[at] for at in ids.tolist()]
         self._edges = graph.Groups(self._edge_anchor, len(ids))
 
         # The anchor on each vertex's best path; len(anchors) for the interior.
@@ -86,17 +86,17 @@ class Ownership:
     @cached_property
     def stuck_edges(self) -> Array:
         """The edges of cycles that would outlive their anchors."""
-        return freeing.cycles(self.heap, self._inner)[2]
+        has_edges = np.diff(self.tree.starts) > 0  # most lead to a storage, and so to no cycle
+        return freeing.cycles(self.heap, self._inner[has_edges[self.tree.target[self._inner]]])[2]
 
     def _group_vertices(self) -> Array:
         tree, size = self.tree, len(self.heap)
         source, target = tree.source[self._inner], tree.target[self._inner]
         into = np.concatenate([target, tree.target[self._anchor_edges]])
         owner = np.concatenate([self.anchor_of[source], self._edge_anchor])
-        shared = graph.reachable(size, source, target, into[owner != self.anchor_of[into]])
-        group = self.anchor_of.copy()
-        if not shared.any():
-            return np.asarray(group)
+        if not len(meetings := into[owner != self.anchor_of[into]]):
+            return np.asarray(self.anchor_of)
+        shared, group = graph.reachable(size, source, target, meetings), self.anchor_of.copy()
 
         # Owners can change only where edges join, so work on the stretches between joins.
         from_shared = np.append(shared[source], np.zeros(len(self._anchor_edges), bool))
@@ -135,7 +135,7 @@ class Ownership:
             pattern = self.anchors[anchor]
             return bool(self.growth and self.growth.grows(pattern.text)), pattern.weight
 
-        found, taken = [], set()
+        found, taken = [], set[int]()
         holding = [anchor for anchor, pattern in enumerate(self.anchors) if pattern.weight]
         for anchor in sorted(holding, key=priority, reverse=True):
             if anchor in taken:

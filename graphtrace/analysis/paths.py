@@ -54,7 +54,7 @@ class Paths:
 
     def tokens(self, edges: Array) -> list[str]:
         """The path of edges that share a pattern, with [*] wherever they differ."""
-        tree, found = self.tree, []
+        tree, found = self.tree, list[str]()
         while len(found) < LONGEST_PATH:
             found.append(self.common_token(edges))
             if edges[0] >= tree.first_entry:

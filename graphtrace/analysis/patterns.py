@@ -101,10 +101,10 @@ class Patterns:
                 stem_of[label] = stems.setdefault(stem, len(stems))
         self._stems = list(stems)
         edges = edges[stem_of[tree.label[edges]] >= 0]
-        stem = stem_of[tree.label[edges]]
-        _, family, sizes = np.unique(stem << 32 | tree.source[edges], False, True, True)
+        numbers = stem_of[tree.label[edges]]
+        _, family, sizes = np.unique(numbers << 32 | tree.source[edges], False, True, True)
         large = sizes[family] > MOST_NAMES
-        tokens[edges[large]] = Link.ATTRIBUTE << 32 | len(tree.strings) + stem[large]
+        tokens[edges[large]] = Link.ATTRIBUTE << 32 | len(tree.strings) + numbers[large]
 
     def _child(self, parent_id: int, token: int, edge: int) -> Pattern:
         if known := self._by_key.get((parent_id, token)):

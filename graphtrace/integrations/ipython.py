@@ -12,7 +12,7 @@ def load_ipython_extension(shell: Any) -> None:
     def magic(line: str, cell: str | None = None) -> None:
         """%graphtrace shows what holds memory now. %%graphtrace runs a cell and shows what it kept.
 
-        `%%graphtrace leaks` runs the cell as find_leaks' step, and `%%graphtrace profile` as profile's.
+        After %%graphtrace, `leaks` makes the cell find_leaks' step, and `profile` profile's.
         """
         if cell is None:
             display(graphtrace.snapshot())

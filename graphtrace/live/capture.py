@@ -41,7 +41,7 @@ _INSPECTED = (
 
 
 def capture(subject: object = None, error: BaseException | None = None) -> Heap:
-    """Keeps `subject` even if it leads to no tensor, and takes `error`'s frames as still running."""
+    """Keeps `subject` even if it leads to no tensor. `error`'s frames count as running."""
     native = extension()
     # By id(), since an argument on the value stack would count as a reference from native code.
     subject_id = 0 if subject is None else id(subject)
@@ -64,7 +64,7 @@ def capture(subject: object = None, error: BaseException | None = None) -> Heap:
     vertices = columns["vertices"]
     return Heap(
         sites.strings,
-        Vertices(**vertices, bound=_column(vertices["address"], bounds)),
+        Vertices(**vertices, bound=_bounds_column(vertices, bounds)),
         Edges(**columns["edges"]),
         Tensors(**columns["tensors"]),
         Nodes(**columns["nodes"]),
@@ -139,9 +139,10 @@ def _fields(base: type, instance: object) -> dict[str, Any]:
     return fields
 
 
-def _column(addresses: Array, values: dict[int, int]) -> Array:
+def _bounds_column(vertices: dict[str, Array], values: dict[int, int]) -> Array:
+    addresses, rows = vertices["address"], np.flatnonzero(vertices["kind"] == Kind.OBJECT)
     column = np.zeros(len(addresses), np.int64)
-    rows = np.flatnonzero(np.isin(addresses, list(values), kind="sort"))
+    rows = rows[np.isin(addresses[rows], list(values), kind="sort")]
     column[rows] = [values[address] for address in addresses[rows].tolist()]
     return column
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -150,7 +151,7 @@ def _on_other_optimizer(optimizer: object) -> None:
         extension().step()
 
 
-_step_outside_dynamo = torch._disable_dynamo(step)
+_step_outside_dynamo = _disable_dynamo(step)
 
 
 @atexit.register

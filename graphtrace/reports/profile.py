@@ -6,7 +6,7 @@ from typing import Any
 
 from graphtrace import units
 from graphtrace.analysis.finding import Finding
-from graphtrace.analysis.peak import fold_layers
+from graphtrace.analysis.peak.tables import fold_layers
 from graphtrace.reports import wording
 from graphtrace.reports.style import Page, location
 from graphtrace.reports.table import Table
@@ -51,7 +51,8 @@ class Profile:
     def verdict(self) -> str:
         if self.growing:
             leaks = wording.listed([each.paths[0] for each in self.growing])
-            leak = f"This looks like a leak: {leaks} grew in two steps running. find_leaks() can confirm it. "
+            leak = f"This looks like a leak: {leaks} grew in two steps running. "
+            leak += "find_leaks() can confirm it. "
         else:
             leak = (
                 "" if self.growing is None else "This is no leak: nothing grows from step to step. "
@@ -74,7 +75,7 @@ class Profile:
         return leak + f"Memory comes back {when}: the {saved} saved for backward is freed."
 
     def to_dict(self) -> dict[str, Any]:
-        growing = self.growing and [each.to_dict() for each in self.growing]
+        growing = None if self.growing is None else [each.to_dict() for each in self.growing]
         return {**vars(self), "growing": growing, "verdict": self.verdict}
 
     def render(self, colour: bool = False) -> str:

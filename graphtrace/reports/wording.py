@@ -60,7 +60,8 @@ def frees(finding: Finding) -> str:
     )
     sentence = f"{action} frees {'' if finding.exact else 'at least '}{amount}."
     if finding.shared_bytes and finding.shared_with:
-        sentence += f" Another {units.size(finding.shared_bytes)} is also held by {listed(finding.shared_with)}."
+        others = listed(finding.shared_with)
+        sentence += f" Another {units.size(finding.shared_bytes)} is also held by {others}."
     return sentence + time_left(finding)
 
 
@@ -124,7 +125,8 @@ def out_of_memory(facts: dict[str, Any]) -> tuple[str, str]:
         "leak": "Verdict: a leak. Memory from earlier steps piled up until none was left.",
         "step": "Verdict: no leak, but one step that is too big. Try a smaller batch, activation "
         "checkpointing or mixed precision, starting from its largest lines.",
-        "fragmentation": f"Verdict: fragmentation. The allocator has {units.size(facts['unused'])} free, but "
-        "in pieces that are too small. Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
+        "fragmentation": f"Verdict: fragmentation. The allocator has {units.size(facts['unused'])} "
+        "free, but in pieces that are too small. "
+        "Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
     }
     return title, verdicts[facts["verdict"]]

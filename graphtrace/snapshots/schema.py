@@ -1,6 +1,6 @@
 """The tables of a snapshot. The enums mirror csrc/capture/heap.h, and are part of the file format.
 
-Text columns hold indexes into the string table. -1 stands for "none" in a column that refers to rows.
+Text columns hold indexes into the string table. In a column of rows, -1 stands for none.
 """
 
 from dataclasses import dataclass

@@ -89,7 +89,7 @@ class Sites:
         return own_frame(self.origin_stack(site))
 
     def op(self, site: int) -> str | None:
-        if name := self.strings[self.rows.op[site]]:
+        if name := self.strings[int(self.rows.op[site])]:
             return name
         compiled = any("/torchinductor_" in frame.file for frame in self.stack(site))
         return "compiled graph" if compiled else None

@@ -21,7 +21,8 @@ SILENCE_OF_THE_DEAD = 120  # seconds
 
 
 def new_stem(rank: int) -> str:
-    return f"rank{rank}-{time.strftime('%Y%m%dT%H%M%S')}-{socket.gethostname()}-{os.getpid()}-{os.urandom(2).hex()}"
+    parts = [time.strftime("%Y%m%dT%H%M%S"), socket.gethostname(), os.getpid(), os.urandom(2).hex()]
+    return "-".join(map(str, [f"rank{rank}", *parts]))
 
 
 def write_json(path: Path, data: Any) -> None:
@@ -43,7 +44,7 @@ def read_json(path: Path, name: str, newest: int) -> dict[str, Any]:
 
 
 def statuses(directory: Path, prefix: str = "rank") -> tuple[list[dict[str, Any]], list[str]]:
-    """Each process's status, newest process first, and an error for each file that is unreadable."""
+    """Each process's status, newest first, and an error for each file that is unreadable."""
     found, errors = [], []
     for path in directory.glob(f"{prefix}*{STATUS}"):
         try:

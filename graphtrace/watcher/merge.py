@@ -41,7 +41,7 @@ def read_run(folder: Path) -> tuple[list[dict[str, Any]], list[str]]:
 
 
 def merged_report(folder: Path) -> Report:
-    """A finding's figures are those of the rank where it is largest; the totals add up all ranks."""
+    """A finding's figures are from the rank where it is largest. Totals add up all ranks."""
     run, notes = read_run(folder)
     merged = Report(notes=notes)
     leaks: dict[str, Finding] = {}

@@ -145,7 +145,7 @@ class Monitor:
                     self._publish(now, previous, [])
 
     def on_frame_exit(self) -> None:
-        """A function whose locals were growing is returning: this is the last chance to see them."""
+        """A function whose locals were growing is returning: the last chance to see them."""
         with self._working() as free:
             if free:
                 now = self._at_frame_exit = self._capture()
@@ -208,7 +208,7 @@ class Monitor:
 
     @contextlib.contextmanager
     def _working(self, budget: Budget | None = None, wait: bool = False) -> Iterator[bool]:
-        """Yields whether this thread may capture now. One at a time does, and none after a fault."""
+        """Yields whether this thread may capture now. One at a time, and none after a fault."""
         if self._stopped.is_set() or not self._busy.acquire(timeout=120 if wait else 0):
             yield False
             return

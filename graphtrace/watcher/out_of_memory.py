@@ -50,7 +50,7 @@ def find_error(error: BaseException | None) -> BaseException | None:
 
 
 def failure_behind(error: BaseException, latest: Failure | None) -> Failure:
-    """The hooks miss errors from NumPy, from CUDA's libraries, and from an allocator with no hooks."""
+    """The hooks miss errors from NumPy, CUDA's libraries, and an allocator with no hooks."""
     on_cuda = torch.cuda.is_initialized() and "CUDA" in str(error.args[:1])
     if latest and (latest.device != "cpu") == on_cuda and not isinstance(error, MemoryError):
         return latest

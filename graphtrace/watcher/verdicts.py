@@ -205,7 +205,7 @@ def _was_one_pass(grown: Grown) -> bool:
 
 
 def is_recent_in_allocations(clocks: Array, now: int) -> bool:
-    """Whether the newest of these allocations is no further back than their usual spacing allows."""
+    """Whether the newest of these is no further back than their usual spacing allows."""
     clocks = clocks[clocks > 0]
     if not len(clocks):
         return True

@@ -53,7 +53,7 @@ def stuck_cycle(case: Case) -> Advice | None:
         return None
     name = case.reference.name
     if "saved" in case.passes:
-        cause = "A pack hook returns the tensor that it was given, so a node that saves its output owns itself."
+        cause = "A pack hook returns its own argument, so a node that saves its output owns itself."
         fix = "pack tensor.detach()."
     elif HOOKS & case.passes:
         cause = f"A hook refers to `{name}`, which owns that hook through its node."

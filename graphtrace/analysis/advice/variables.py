@@ -30,7 +30,7 @@ def sliding_window(case: Case) -> Advice | None:
         and case.store.reads_itself
         and re.search(r"(cat|stack|roll)\(", case.store.value)
     ):
-        cause = f"Each {case.name} is computed from the one before, so a row that is sliced out keeps its graph."
+        cause = f"Each {case.name} is computed from the last, so a row sliced out keeps its graph."
     else:
         return None
     return Advice(
