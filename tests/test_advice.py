@@ -84,13 +84,15 @@ CASES = [
     Case(
         "stuck_cycle",
         "a detached copy of `seen`",
-        "def step():\n  out = net(x())\n  seen = out.sum()\n  out.register_hook(lambda g: g * seen)",
+        "def step():\n  out = net(x())\n  seen = out.sum()\n  "
+        "out.register_hook(lambda g: g * seen)",
         ("out.sum()", "out.sum().detach()"),
     ),
     Case(
         "collectable_cycle",
         "gc.collect() would free it",
-        "gc.disable()\nclass Box: pass\ndef step():\n  box = Box()\n  box.data = x()\n  box.me = box",
+        "gc.disable()\nclass Box: pass\ndef step():\n  box = Box()\n  box.data = "
+        "x()\n  box.me = box",
         ("= box", "= weakref.ref(box)"),
     ),
     Case(

@@ -45,11 +45,12 @@ def test_reading_needs_no_torch_and_no_compiler(tmp_path, format):
 
 
 def test_a_file_is_private_and_holds_no_values(app, tmp_path):
-    app.secret = {"x" * 200: torch.tensor(list(b"swordfish" * 9), dtype=torch.uint8), 1: "hunter2"}
+    key, text, values = "long key" * 9, "a string" * 2, b"a tensor" * 2
+    app.secret = {key: torch.tensor(list(values), dtype=torch.uint8), 1: text}
     graphtrace.snapshot().save(tmp_path / "file")
     with zipfile.ZipFile(tmp_path / "file") as archive:
         content = b"".join(map(archive.read, archive.namelist()))
-    assert not any(text in content for text in (b"swordfishswordfish", b"hunter2", b"x" * 200))
+    assert not any(each in content for each in (key.encode(), text.encode(), values))
     assert (tmp_path / "file").stat().st_mode & 0o777 == 0o600
 
 

@@ -41,7 +41,8 @@ def create_graph(case: Case) -> Advice | None:
     if ".grad" not in case.passes or ".grad_fn" not in case.passes:
         return None
     return Advice(
-        "backward(create_graph=True) leaves a graph in `.grad`, which each later call extends. That "
+        "backward(create_graph=True) leaves a graph in `.grad`, which each later "
+        "call extends. That "
         "graph leads back to its own leaf, so neither dropping the leaf nor gc.collect() frees it.",
         "use torch.autograd.grad(..., create_graph=True), or set `.grad` to None after each step.",
         "Gradients stay the same, but no longer add up from step to step.",

@@ -22,7 +22,8 @@ def last_error(case: Case) -> Advice | None:
         return None
     return Advice(
         "The interpreter keeps the last error's traceback, and every local of its frames.",
-        "run `1/0`, so that an error with no locals takes its place, then `import gc; gc.collect()`.",
+        "run `1/0`, so that an error with no locals takes its place, then `import "
+        "gc; gc.collect()`.",
         SAME,
     )
 
@@ -54,7 +55,8 @@ def function_cache(case: Case) -> Advice | None:
     if case.reference.owner_type != "_lru_cache_wrapper":
         return None
     return Advice(
-        f"The cache of {case.name} keeps its arguments and results. On a method, that includes self.",
+        f"The cache of {case.name} keeps its arguments and results. On a method, "
+        "that includes self.",
         "cache on the instance, give lru_cache a small maxsize, or call "
         f"{case.reference.container}.cache_clear().",
         SAME,

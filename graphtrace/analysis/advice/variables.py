@@ -35,7 +35,8 @@ def sliding_window(case: Case) -> Advice | None:
         return None
     return Advice(
         cause,
-        "keep the rows in a collections.deque(maxlen=...) and torch.stack() them when you need them. "
+        "keep the rows in a collections.deque(maxlen=...) and torch.stack() them when "
+        "you need them. "
         "If you need no gradients through older rows, detach() them instead.",
         "With the deque, gradients through the window stay the same; detach() cuts them.",
     )
@@ -61,8 +62,10 @@ def carried_state(case: Case) -> Advice | None:
     if case.kind != "graph" or case.piles or not case.chained:
         return None
     return Advice(
-        f"{case.name} is carried from step to step with its graph, which reaches back to the first.",
-        f"detach() {case.name} between steps, or run under torch.no_grad() if you never call backward().",
+        f"{case.name} is carried from step to step with its graph, which reaches "
+        "back to the first.",
+        f"detach() {case.name} between steps, or run under torch.no_grad() if you never "
+        "call backward().",
         "This changes gradients: they stop at the step's start (truncated backpropagation).",
     )
 

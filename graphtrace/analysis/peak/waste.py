@@ -26,21 +26,24 @@ def find_waste(tables: BlockTables, saved: list[Block], peak: int) -> list[dict[
             each = row["bytes"] // row["count"]
             message = (
                 f"is rebuilt and saved {row['count']} times a step, {units.size(each)} each time: "
-                f"{row['bytes_at_peak'] / peak:.0%} of the peak. It needs no gradient, so if it is the "
+                f"{row['bytes_at_peak'] / peak:.0%} of the peak. It needs no gradient, "
+                "so if it is the "
                 "same on each pass, build it once, before the loop."
             )
             add("rebuilt", row, row["bytes"] - each, message)
 
     slices = [b for b in saved if 2 * b.used < b.size and b.born >= tables.log.start]
     for row in totals(tables.rows(slices), "file", "line", "code"):
-        message = f"is kept whole ({units.size(row['bytes'])}), though only a slice of it is saved. clone() the slice."
+        whole = units.size(row["bytes"])
+        message = f"is kept whole ({whole}), though only a slice of it is saved. clone() the slice."
         add("slice", row, row["bytes"], message)
 
     unused = [b for b in saved if b.released == NEVER and b.born >= tables.log.start]
     for row in totals(tables.rows(unused), "file", "line", "code")[:1]:
         size = sum(block.size for block in unused)
         message = (
-            f"is the largest part of a graph that saves {units.size(size)} and is never backpropagated in this "
+            f"is the largest part of a graph that saves {units.size(size)} and is never "
+            "backpropagated in this "
             "step. If no backward() follows, use torch.no_grad()."
         )
         add("unused_graph", row, size, message)
