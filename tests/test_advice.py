@@ -1,16 +1,14 @@
 """For each rule: the advice is given, and once it is applied the leak is gone."""
 
 import collections
-import gc
 from typing import NamedTuple
 
 import pytest
 import torch
 
-import graphtrace
 from benchmarks.processes import in_new_process
-from benchmarks.scoring import imported
 from graphtrace.analysis import advice
+from tests.support.helpers import diagnose
 
 PRELUDE = """
 import atexit, collections, functools, gc, weakref, torch
@@ -52,6 +50,18 @@ CASES = [
         "This changes gradients",
         "state = x()\ndef step():\n  global state\n  state = net(state)",
         ("net(state)", "net(state.detach())"),
+    ),
+    Case(
+        "optimised_by_hand",
+        "a leaf again",
+        "w = x().requires_grad_()\ndef step():\n  global w\n"
+        "  (g,) = torch.autograd.grad(w.sin().sum(), w)\n  w = (w - g).clamp(-1, 1)",
+    ),
+    Case(
+        "linked_objects",
+        "set `.parent` to None",
+        "last = None\ndef step():\n  global last\n  new = x()\n  new.parent = last\n  last = new",
+        ("parent = last", "parent = None"),
     ),
     Case(
         "sliding_window",
@@ -160,12 +170,6 @@ CASES = [
         leaks=False,
     ),
 ]
-
-
-def diagnose(source):
-    gc.collect()
-    with imported(source) as program:
-        return graphtrace.find_leaks(program.step).to_dict()
 
 
 def held(report):

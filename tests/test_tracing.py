@@ -1,3 +1,4 @@
+import copy
 import threading
 import warnings
 
@@ -96,6 +97,13 @@ def test_nodes_have_their_lines_whether_or_not_their_op_allocates(traced, app):
     (holder,) = [each for each in graphtrace.snapshot().holders if each.paths[0] == "app.kept[*]"]
     nodes = {origin["line"] - first: origin["nodes"] for origin in holder.origins}
     assert nodes == {0: 3 * 5, 1: 5, 2: 2 * 5}
+
+
+def test_deep_copies_and_loaded_tensors(traced, tmp_path):
+    torch.save(original := torch.ones(3), tmp_path / "file")
+    line = next_line()
+    made = [copy.deepcopy(original), torch.load(tmp_path / "file")]
+    assert [tag(each).line for each in made] == [line, line]
 
 
 def test_other_threads(traced):

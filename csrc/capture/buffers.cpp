@@ -43,6 +43,7 @@ class Resolver {
       if (buffer.vertex == kNone) buffer.vertex = add_block(buffer.address, /*references=*/1);
     }
     for (TensorRow& tensor : heap_.tensors) tensor.buffer = bearer_of(tensor.buffer);
+    count_array_views();
   }
 
  private:
@@ -114,6 +115,29 @@ class Resolver {
       }
       heap_.buffers.push_back(whole);
     }
+  }
+
+  // After tensor.numpy()[:, 0], only the slice keeps the whole array, and only that the tensor.
+  void count_array_views() {
+    struct Views {
+      int64_t count = 0, bytes = 0;
+    };
+    HashMap<Views> of_array;
+    HashMap<int64_t> used_of_tensor;
+    for (const Vertex& vertex : heap_.vertices) {
+      PyObject* whole = vertex.kind == Kind::kArray ? NumpyArray::of(vertex.object).base : nullptr;
+      if (!whole || !PyObject_TypeCheck(whole, ndarray_)) continue;
+      Views& views = of_array[address_of(whole)];
+      views.bytes += bytes_of(ndarray_, vertex.object);
+      PyObject* owner = NumpyArray::of(whole).base;
+      if (++views.count == Py_REFCNT(whole) && owner && Py_REFCNT(owner) == 1)
+        used_of_tensor[address_of(owner)] = views.bytes;
+    }
+    if (!used_of_tensor.size()) return;
+    for (TensorRow& tensor : heap_.tensors)
+      if (const int64_t* used =
+              used_of_tensor.find(address_of(heap_.vertices[tensor.vertex].object)))
+        tensor.used = *used;
   }
 
   Id add_block(uint64_t address, int references) {

@@ -57,6 +57,8 @@ struct TracingAllocator final : c10::Allocator {
   }
 };
 
+c10::Allocator* const tracing_allocator = new TracingAllocator;
+
 // The outermost op under each Python frame of this thread that has called one.
 struct OpenOps {
   struct Op {
@@ -106,7 +108,7 @@ void set_callback(at::CallbackHandle& handle, bool enabled, at::RecordFunctionCa
   if (!enabled && handle) at::removeCallback(std::exchange(handle, 0));
 }
 
-// torch has no native hook for the three events below, so its own calls to them are redirected.
+// torch has no native hook for the events below, so its own calls to them are redirected.
 
 // Every node but AccumulateGrad takes a sequence number as it is made.
 uint64_t (*real_next_sequence_number)();
@@ -147,6 +149,13 @@ void on_backward_error(void* engine, const std::shared_ptr<GraphTask>& task, con
   real_on_backward_error(engine, task, node, error);
 }
 
+// torch.UntypedStorage(n), and so copy.deepcopy(), ask for the default allocator by name.
+c10::Allocator* (*real_default_allocator)();
+c10::Allocator* default_allocator() {
+  c10::Allocator* allocator = real_default_allocator();
+  return allocator == TracingAllocator::inner ? tracing_allocator : allocator;
+}
+
 template <class Function>
 bool redirect(std::string_view symbol, Function* replacement, Function*& original) {
   return elf::redirect_calls(symbol, reinterpret_cast<void*>(replacement),
@@ -160,7 +169,8 @@ bool install() {
     tracer::install();
     TracingAllocator::inner = c10::GetCPUAllocator();
     TracingAllocator::inner_deleter = TracingAllocator::inner->raw_deleter();
-    c10::SetCPUAllocator(new TracingAllocator);
+    c10::SetCPUAllocator(tracing_allocator);
+    redirect("_ZN3c1022GetDefaultCPUAllocatorEv", default_allocator, real_default_allocator);
     redirect("_ZN5torch8autograd6Engine19thread_on_exceptionERK", on_backward_error,
              real_on_backward_error);
   }

@@ -104,6 +104,8 @@ class Explainer:
                 piles,
                 holds_tensors=bool((heap.vertices.kind[targets] == Kind.TENSOR).all()),
                 chained=steps > 1 or self._is_extended(kept is not None and kept[1].reads_itself),
+                has_one_leaf=steps > 2 and len(self._leaves) <= 2,
+                link=self._link(),
                 is_spent=self.is_spent,
                 was_backpropagated=bool(
                     heap.site_rows.backpropagated[node_sites[node_sites >= 0]].any()
@@ -179,18 +181,33 @@ class Explainer:
     def _piles(self) -> bool:
         """Whether the first path is many items of a container that can grow."""
         edges, tree = self.holding.edges, self.tree
-        if not Link.INDEX <= tree.link[edges[0]] <= Link.INNER or self.holding.subject is not None:
+        if self.holding.subject is not None:
             return False
+        if not Link.INDEX <= tree.link[edges[0]] <= Link.INNER:
+            return "*" in self.paths.common_token(edges)  # numbered attributes
         sources = tree.source[edges]
         if self.heap.type_of(sources[0]) == "tuple":
             return len(edges) > 8 * len(graph.distinct(sources))
         return len(edges) > len(graph.distinct(sources))
 
+    @cached_property
+    def _leaves(self) -> Array:
+        """The AccumulateGrad nodes that the nodes lead to, once for each edge."""
+        targets = self.tree.target[self.tree.out_edges(self.nodes)]
+        return np.asarray(targets[self.heap.is_accumulator[targets]])
+
+    def _link(self) -> str:
+        if not any(pattern.is_linked for pattern in self.holding.patterns[:1]):
+            return ""
+        pattern, names = self.holding.patterns[0], []
+        while pattern.children:
+            pattern = max(pattern.children, key=lambda child: child.weight)
+            names += [self.paths.token(pattern.edge)] * (pattern.link == Link.ATTRIBUTE)
+        return max(names, key=names.count, default="")
+
     def _is_extended(self, reads_itself: bool) -> bool:
         """Without steps: some parameter is reached by several passes, or the source says so."""
-        edges = self.tree.out_edges(self.nodes)
-        targets = self.tree.target[edges]
-        leaves = targets[self.heap.is_accumulator[targets]]
+        leaves = self._leaves
         is_update = self.heap.moment.step is None and len(leaves) > 2 * len(graph.distinct(leaves))
         return bool(is_update or reads_itself)
 
@@ -217,7 +234,7 @@ class Explainer:
                 self.paths.is_silent[tree.parent_edge[source]] and not self.heap.is_node[source]
             )
             if name == "_lru_cache_wrapper" or found and (not is_part or name.endswith("Backward")):
-                return name
+                return self.heap.name_of(source) or name  # a class has a name of its own
         return ""
 
     def _passes(self, chain: Chain) -> set[str]:

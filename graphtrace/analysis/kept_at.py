@@ -5,11 +5,11 @@ import re
 from graphtrace.analysis.paths import ANY_ITEM
 from graphtrace.snapshots.heap import Heap
 from graphtrace.snapshots.schema import Author
-from graphtrace.snapshots.sites import Frame
-from graphtrace.snapshots.statements import Store
+from graphtrace.snapshots.sites import Frame, own_frame
+from graphtrace.snapshots.statements import DEFAULTS, IN_PLACE, Store
 
 MOST_FILES = 400
-NAME = re.compile(r"\.(\w+)")
+NAME = re.compile(r"\.([\w*]+)")
 
 
 class Reference:
@@ -62,6 +62,10 @@ def find_store(
         and not (store.is_empty or has_graph and store.is_graphless)
         and _in_scope(heap, file, store, reference, (file, store.function) in running)
     ]
+    if not found and has_graph and not piles and (frame := own_frame(made_at)):
+        # An in-place op through another name, on the very line that made the tensor's node.
+        updates = heap.sources.stores_to(frame.file, IN_PLACE) if frame.file in files else []
+        found = [(frame.file, s) for s in updates if s.line <= frame.line <= s.last_line]
     # The strongest evidence first: the very line that made the node, a direct name, code that ran.
     tests = [
         lambda file, s: any(f.file == file and s.line <= f.line <= s.last_line for f in made_at),
@@ -81,6 +85,8 @@ def _writes(store: Store, reference: Reference, piles: bool) -> bool:
     if any(a != b and "*" not in (a, b) for a, b in zip(mine, theirs, strict=False)):
         return False
     if piles:
+        if "*" in reference.name and not theirs:
+            return not mine
         rebuilds = len(mine) == len(theirs) - 1 and (store.reads_itself or store.how == "update")
         return rebuilds or (len(mine) == len(theirs) and store.how != "update")
     return store.how != "add" or len(mine) <= len(theirs)
@@ -95,6 +101,8 @@ def _scope(reference: Reference) -> str:
 def _in_scope(heap: Heap, file: str, store: Store, reference: Reference, has_run: bool) -> bool:
     if store.how == "call":
         return True
+    if reference.name == DEFAULTS:
+        return f".{store.target}" in "".join(reference.tokens)
     if not reference.is_variable:
         is_other_class = bool(store.classes) and reference.owner_type not in store.classes
         is_other_class &= "Script" not in reference.owner_type  # which hides the class that it had

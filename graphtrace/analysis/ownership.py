@@ -15,6 +15,7 @@ from graphtrace.analysis.patterns import Pattern, Patterns
 from graphtrace.snapshots.schema import Array, Link
 
 SCALAR_BYTES = 64
+Cause = tuple[Pattern, int]  # a variable, and the stack that made the graphs below it
 
 
 def members(bits: int) -> Iterator[int]:
@@ -151,8 +152,8 @@ class Ownership:
 
     def _with_co_owners(self, anchor: int, weights: dict[int, float], taken: set[int]) -> list[int]:
         anchors, freed = {anchor: None}, self._group_weight[anchor]
-        if variable := self._variable_with_gradient_graphs(anchor):
-            siblings = self._gradient_graphs[variable]
+        if cause := self._common_cause(anchor):
+            siblings = self._by_cause[cause]
             anchors.update({other: None for other in siblings if other not in taken})
         for group in sorted(weights, key=weights.__getitem__, reverse=True):
             if 2 * freed > self.anchors[anchor].weight:
@@ -164,20 +165,31 @@ class Ownership:
         return list(anchors)
 
     @cached_property
-    def _gradient_graphs(self) -> dict[Pattern | None, list[int]]:
-        """One create_graph=True leaves a graph in every .grad of a model. That is one finding."""
+    def _by_cause(self) -> dict[Cause | None, list[int]]:
         found = defaultdict(list)
         for anchor in range(len(self.anchors)):
-            found[self._variable_with_gradient_graphs(anchor)].append(anchor)
+            found[self._common_cause(anchor)].append(anchor)
         return found
 
-    def _variable_with_gradient_graphs(self, anchor: int) -> Pattern | None:
+    def _common_cause(self, anchor: int) -> Cause | None:
+        """One statement can give a graph to every weight or .grad of a model: one finding."""
         pattern = self.anchors[anchor]
-        if not pattern.nodes or not pattern.text.endswith(".grad"):
+        if not pattern.nodes:
             return None
+        stack = -1 if pattern.text.endswith(".grad") else self._stack_that_extends(pattern)
         while pattern.parent and pattern.parent.link < Link.ENTRY:
             pattern = pattern.parent
-        return pattern
+        return None if stack is None else (pattern, stack)
+
+    def _stack_that_extends(self, pattern: Pattern) -> int | None:
+        growth, heap = self.growth, self.heap
+        if not growth or not growth.grows(pattern.text) or growth.multiplies(pattern.text):
+            return None
+        for child in pattern.children:
+            if child.link == Link.GRAD_FN:
+                site = heap.nodes.site[heap.row[self.tree.target[child.edge]]]
+                return None if site < 0 else int(heap.site_rows.first_frame[site])
+        return None
 
     def _may_join(self, other: int, anchor: int) -> bool:
         pattern, joining = self.anchors[anchor], self.anchors[other]

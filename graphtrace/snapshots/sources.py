@@ -8,7 +8,7 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
-from graphtrace.snapshots.statements import Store, find_stores
+from graphtrace.snapshots.statements import CONTAINER_OF, DEFAULTS, IN_PLACE, Store, find_stores
 
 LONGEST_LINE = 240
 
@@ -47,7 +47,8 @@ class Sources:
 
 @functools.lru_cache(maxsize=256)
 def _stores(text: str, name: str) -> list[Store]:
-    if name not in text and not name.endswith(("_hooks", "_groups", "grad")):
+    is_implicit = name in (IN_PLACE, DEFAULTS, "grad", *CONTAINER_OF.values())
+    if name.partition("*")[0] not in text and not is_implicit:
         return []
     try:
         with warnings.catch_warnings(action="ignore"):

@@ -20,6 +20,9 @@ CONTAINER_OF = {
     "add_param_group": "param_groups",
 }
 
+# Names to ask for: every in-place update, and every store into a parameter's default value.
+IN_PLACE, DEFAULTS = "<in place>", "__defaults__"
+
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
@@ -54,11 +57,24 @@ def _walk(
     for child in ast.iter_child_nodes(node):
         for target, how, value in _writes(child):
             base, subscripts = _split(target)
-            if _last_name(base) == name:
+            if name == DEFAULTS and scopes:
+                base, subscripts = _as_default(scopes[-1], base, subscripts)
+            if _last_name(base) == name or (name, how) == (IN_PLACE, "update"):
                 assert isinstance(child, ast.stmt | ast.expr)
                 yield _store(module, scopes, child, base, subscripts, how, value)
         inner = [*scopes, child] if isinstance(child, Function | ast.ClassDef) else scopes
         yield from _walk(module, child, name, inner)
+
+
+def _as_default(
+    scope: Function | ast.ClassDef, base: ast.expr, subscripts: list[str]
+) -> tuple[ast.expr, list[str]]:
+    if isinstance(scope, ast.FunctionDef) and isinstance(base, ast.Name):
+        names = [each.arg for each in scope.args.posonlyargs + scope.args.args]
+        if base.id in (names := names[len(names) - len(scope.args.defaults) :]):
+            position = str(names.index(base.id))
+            return ast.Attribute(ast.Name(scope.name), DEFAULTS), [position, *subscripts]
+    return base, subscripts
 
 
 def _writes(node: ast.AST) -> Iterator[tuple[ast.expr, str, ast.expr | None]]:
@@ -88,6 +104,9 @@ def _call_writes(call: ast.Call) -> Iterator[tuple[ast.expr, str, ast.expr | Non
     owner = call.func.value if isinstance(call.func, ast.Attribute) else ast.Name("")
     if method in ("heappush", "insort") and len(call.args) == 2:
         yield _item_of(call.args[0]), "add", last
+    elif method in ("setattr", "register_buffer") and len(call.args) == 2 + (method == "setattr"):
+        owner = call.args[0] if method == "setattr" else owner
+        yield ast.Attribute(owner, _template(call.args[-2])), "assign", last
     elif method in ADDING_METHODS:
         yield _item_of(owner), "add", last
     elif method in CONTAINER_OF:
@@ -102,6 +121,12 @@ def _call_writes(call: ast.Call) -> Iterator[tuple[ast.expr, str, ast.expr | Non
         yield owner, "update", last
     else:
         yield call.func, "call", last
+
+
+def _template(name: ast.expr) -> str:
+    """As a path spells it: out_* for f"out_{n}"."""
+    parts = name.values if isinstance(name, ast.JoinedStr) else [name]
+    return "".join(str(part.value) if isinstance(part, ast.Constant) else "*" for part in parts)
 
 
 def _is_true(keyword: ast.keyword, name: str) -> bool:

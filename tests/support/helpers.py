@@ -8,7 +8,9 @@ import sys
 import textwrap
 from pathlib import Path
 
+import graphtrace
 from benchmarks.processes import in_new_process
+from benchmarks.scoring import imported
 from graphtrace.native.loader import extension
 
 ROOT = Path(__file__).parents[2]
@@ -42,6 +44,13 @@ def isolated(test):
         in_new_process(call_undecorated, test.__module__, test.__name__, arguments)
 
     return wrapper
+
+
+def diagnose(source):
+    """find_leaks on the program's step(). Use once in a process."""
+    gc.collect()
+    with imported(source) as program:
+        return graphtrace.find_leaks(program.step).to_dict()
 
 
 def write(folder, source, name="train.py"):

@@ -22,6 +22,8 @@ class Case:
     piles: bool  # many items, not one
     holds_tensors: bool  # the references point straight at tensors
     chained: bool  # one graph that several passes have extended
+    has_one_leaf: bool  # however many steps the graph spans
+    link: str  # the attribute by which a linked structure goes on, if it is one
     is_spent: bool  # backward has freed the activations, and left the nodes
     was_backpropagated: bool
     is_parameters: bool
@@ -34,16 +36,32 @@ class Case:
     def name(self) -> str:
         return f"`{self.reference.container}`"
 
-    def with_value(self, method: str) -> str | None:
-        """The statement, with `method` called on the value that it stores."""
+    def with_value(self, *methods: str) -> str | None:
+        """The statement, with `methods` called on the value that it stores."""
         store = self.store
         if not store or not store.value or not self.holds_tensors or "\n" in store.statement:
             return None
         if re.match(r"\(?[\w.]+,", store.statement) or ".extend(" in store.statement:
             return None
-        call = ast.Call(ast.Attribute(ast.parse(store.value, mode="eval").body, method), [], [])
-        before, found, after = store.statement.rpartition(store.value)
-        return before + ast.unparse(call) + after if found else None
+        statement = ast.parse(store.statement)
+        for node in ast.walk(statement):
+            value = getattr(node, "value", None)
+            if isinstance(node, ast.Call) and node.args:
+                value = node.args[-1]
+            if isinstance(value, ast.expr) and ast.unparse(value) == store.value:
+                changed = value
+                for method in methods:
+                    changed = ast.Call(ast.Attribute(changed, method), [], [])
+                return ast.unparse(_Replace(value, changed).visit(statement))
+        return None
+
+
+class _Replace(ast.NodeTransformer):
+    def __init__(self, old: ast.expr, new: ast.expr) -> None:
+        self.old, self.new = old, new
+
+    def visit(self, node: ast.AST) -> ast.AST:
+        return self.new if node is self.old else self.generic_visit(node)
 
 
 @dataclass

@@ -12,7 +12,8 @@ def small_view(case: Case) -> Advice | None:
     return Advice(
         f"{case.name} keeps slices, and a slice keeps the whole buffer that it was cut from. "
         "detach(), and cpu() of a CPU tensor, do not copy.",
-        "store a clone() of the slice.",
+        "store a clone() of the slice"
+        + (", or in NumPy a copy()." if "ndarray" in case.passes else "."),
         SAME,
         case.with_value("clone"),
     )
@@ -35,10 +36,24 @@ def sliding_window(case: Case) -> Advice | None:
         return None
     return Advice(
         cause,
-        "keep the rows in a collections.deque(maxlen=...) and torch.stack() them when "
-        "you need them. "
-        "If you need no gradients through older rows, detach() them instead.",
+        "keep the rows in a collections.deque(maxlen=...) and torch.stack() them when you need "
+        "them. If you need no gradients through older rows, detach() them instead.",
         "With the deque, gradients through the window stay the same; detach() cuts them.",
+    )
+
+
+def optimised_by_hand(case: Case) -> Advice | None:
+    store = case.store
+    if not (case.has_one_leaf and store and store.reads_itself and store.how == "assign"):
+        return None
+    if case.kind != "graph" or case.piles:
+        return None
+    return Advice(
+        f"Each {case.name} is computed from the last with gradients on, so its graph reaches back "
+        "to the first.",
+        "make the new value a leaf again, with detach().requires_grad_().",
+        f"Gradients with respect to the current {case.name} stay the same.",
+        case.with_value("detach", "requires_grad_"),
     )
 
 
@@ -52,7 +67,7 @@ def running_total(case: Case) -> Advice | None:
     left = "the nodes of every step's graph" if case.is_spent else "every step's graph"
     return Advice(
         f"{case.name} is updated from a tensor that requires grad, so it keeps {left}.",
-        "detach() the value, or take its item().",
+        "detach() the value, or make the update under torch.no_grad().",
         f"Gradients stay the same, unless you call backward() through {case.name}.",
         case.with_value("detach"),
     )
@@ -115,6 +130,16 @@ def tensors_pile_up(case: Case) -> Advice | None:
     )
 
 
+def linked_objects(case: Case) -> Advice | None:
+    if not case.link:
+        return None
+    return Advice(
+        f"{case.name} leads through `{case.link}` to the one before it, and so to them all.",
+        f"copy what you need from the older ones, and set `{case.link}` to None.",
+        SAME,
+    )
+
+
 def plain_reference(case: Case) -> Advice | None:
     grows = case.store and case.store.reads_itself
     return Advice(
@@ -131,11 +156,13 @@ def plain_reference(case: Case) -> Advice | None:
 RULES = (
     small_view,
     sliding_window,
+    optimised_by_hand,
     running_total,
     carried_state,
     graphs_pile_up,
     one_graph,
     parameters,
     tensors_pile_up,
+    linked_objects,
     plain_reference,
 )
