@@ -52,6 +52,7 @@ def test_the_one_hot_decoder_on_the_first_screen():
     waste, screen = profile.waste[0], " ".join(" ".join(str(profile).splitlines()[:24]).split())
     assert waste["line"] in labelled_lines(source, "origin")
     assert "This is no leak" in screen and "saved 24 times a step" in screen
+    assert "most of the peak" in screen
     assert 2 * profile.saved_by_line[0]["bytes_at_peak"] > profile.peak_bytes
 
 

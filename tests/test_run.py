@@ -56,6 +56,23 @@ def test_a_local_of_main_with_no_steps(tmp_path, ending, status):
     assert "Leak 1 of 1" in result.stderr and "\x1b" not in result.stderr
 
 
+def test_nodes_alone_with_no_optimizer(tmp_path):
+    _, report = run_and_report(
+        tmp_path,
+        """
+        import torch
+        def main():
+            weight, total = torch.ones(8, requires_grad=True), 0
+            for _ in range(100):
+                loss = weight.sin().sum()
+                loss.backward()
+                total += loss
+        main()
+        """,
+    )
+    assert first_paths(report["leaks"]) == ["train.main().total"]
+
+
 def test_ctrl_c(tmp_path):
     script = write(tmp_path, EVALUATION.format(ending="print(flush=True); time.sleep(99)"))
     command = [sys.executable, "-m", "graphtrace", "run", "-o", tmp_path, script]
@@ -87,6 +104,15 @@ HEALTHY = {
         for x in torch.randn(200, 32, 64):
             outputs.append(state := cell(x, state))
         torch.stack(outputs).sum().backward()
+    """,
+    "predictions gathered and joined": """
+        import torch
+        def predict():
+            outputs = []
+            for _ in range(100):
+                outputs.append(torch.randn(256, 64))
+            return torch.cat(outputs)
+        predictions = predict()
     """,
     "evaluation under no_grad": """
         import torch

@@ -50,6 +50,14 @@ inline bool has_piled_up(Site& site, int64_t size) {
   return rings_for_pile_ups.load(std::memory_order_relaxed);
 }
 
+// Nodes can pile up with no allocation to show for it. So until a step is seen, the 16th, 32nd and
+// 64th backward passes ring too. Needs tracer_lock.
+inline bool counts_as_pile_up(uint64_t passes, uint64_t clock) {
+  if (passes != 16 && passes != 32 && passes != 64) return false;
+  strongest = {static_cast<uint32_t>(passes), passes == 16 ? clock : strongest.born};
+  return rings_for_pile_ups.load(std::memory_order_relaxed);
+}
+
 // Has the main thread call on_pile_up() between two bytecodes. Safe under the allocator's lock.
 void ring();
 

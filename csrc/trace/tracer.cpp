@@ -17,7 +17,8 @@ namespace {
 
 constexpr size_t kTimelinePoints = 1024;
 
-uint64_t clock = 0, last_backward = 0;
+uint64_t clock = 0, last_backward = 0, backward_passes = 0;
+bool was_in_backward = false;
 std::atomic<int32_t> step_number = 0;  // restarts with tracing
 uint16_t boundaries = 0;               // does not
 int64_t live = 0, live_on_cpu = 0, floor = 0, peak = 0;
@@ -202,7 +203,9 @@ uint64_t claim_node(ThreadState& thread, const Place& place, const Site* site) {
            ++clock, step_number, device};
   count(block, +1);
   if (event_log::is_on()) event_log::allocated(address_of(address), block);
-  const bool ring = alarms::has_piled_up(*site, size);
+  bool ring = alarms::has_piled_up(*site, size);
+  if (!step_number && !std::exchange(was_in_backward, activity.backward) && activity.backward)
+    ring |= alarms::counts_as_pile_up(++backward_passes, clock);
   lock.unlock();
   if (ring) alarms::ring();
 } catch (const std::exception& error) {

@@ -38,7 +38,8 @@ def holds(finding: Finding) -> str:
         size = units.size(finding.bytes_per_step) if finding.bytes_per_step or not nodes else ""
         rate = f"growing by {' and '.join(filter(None, [size, nodes]))} a step"
     elif finding.bytes_per_second is not None:
-        rate = f"growing by {units.size(finding.bytes_per_second)} a second"
+        size = units.size(finding.bytes_per_second)
+        rate = f"growing by {size} a second" if finding.bytes_per_second else "growing by nodes"
     else:
         return f"holds {what[finding.kind]} ({held})"
     return f"holds {what[finding.kind]}, {rate} ({held})"

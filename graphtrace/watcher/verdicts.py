@@ -12,7 +12,7 @@ from graphtrace.snapshots.schema import Array, Author, Flag, Kind
 SHORTEST_HALF_STEPS = 16
 SHORTEST_HALF_SECONDS = 1.5
 MOST_LEDGERS = 12
-MOST_LOOPS = 3
+JOINING_OPS = {f"aten::{op}" for op in ("cat", "concat", "concatenate", "stack", "vstack")}
 
 
 @dataclass
@@ -193,7 +193,16 @@ def _is_loop_leak(grown: Grown) -> bool:
     in_model = (flags[tree.target[edges[-4:-1]]] & Flag.MODULE).any()
     if (is_library_local and len(edges) <= 3) or (is_layer and in_model):
         return False
-    return is_recent_in_allocations(heap.buffers.clock[grown.buffers], heap.moment.clock)
+    is_recent = is_recent_in_allocations(heap.buffers.clock[grown.buffers], heap.moment.clock)
+    return is_recent and not _was_gathered(grown)
+
+
+def _was_gathered(grown: Grown) -> bool:
+    """The pieces have since gone into one torch.cat or torch.stack, so they were a result."""
+    buffers, sites = grown.heap.buffers, grown.heap.sites
+    is_later = buffers.clock > buffers.clock[grown.buffers].max(initial=0)
+    is_whole = is_later & (2 * buffers.size > grown.series[-1].bytes) & (buffers.site >= 0)
+    return any(sites.op(site) in JOINING_OPS for site in buffers.site[is_whole].tolist())
 
 
 def _was_one_pass(grown: Grown) -> bool:

@@ -77,7 +77,7 @@ def explain_peak(log: Log, before: Heap, after: Diagnosis, device: str | None) -
         "temporaries": tables.rows(
             [b for b in blocks if at_peak(b) and category(b) == "temporaries"]
         ),
-        "waste": find_waste(tables, this_step, peak),
+        "waste": find_waste(tables, saved, peak),
     }
 
 

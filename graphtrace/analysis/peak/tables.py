@@ -60,6 +60,11 @@ def totals(rows: list[dict[str, Any]], *keys: str) -> list[dict[str, Any]]:
 
 def fold_layers(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Rows by module, with the layers of one stack taken together."""
-    return totals(
-        [row | {"module": LAYER_NUMBER.sub("*", row["module"] or "")} for row in rows], "module"
-    )
+    names = [row["module"] or "" for row in rows]
+    families = Counter(LAYER_NUMBER.sub("*", name) for name in names)
+
+    def folded(name: str) -> str:
+        family = LAYER_NUMBER.sub("*", name)
+        return family if families[family] > 1 and family != "*" else name
+
+    return totals([row | {"module": folded(row["module"] or "")} for row in rows], "module")

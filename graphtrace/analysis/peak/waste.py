@@ -18,17 +18,18 @@ def find_waste(tables: BlockTables, saved: list[Block], peak: int) -> list[dict[
             place = {key: row[key] for key in ("file", "line", "code", "count")}
             found.append({"kind": kind, **place, "bytes": size, "message": message})
 
-    constants = [block for block in saved if not block.has_node and block.born >= tables.log.start]
-    for row in tables.rows(constants):
-        if row["count"] >= FEWEST_REPEATS and not any(
-            word in (row["op"] or "") + row["code"] for word in ("dropout", "rand")
-        ):
-            each = row["bytes"] // row["count"]
+    # With the previous step's, which may still be there at the peak.
+    for row in tables.rows([block for block in saved if not block.has_node and block.born >= 0]):
+        is_random = any(word in (row["op"] or "") + row["code"] for word in ("dropout", "rand"))
+        if row["count"] >= FEWEST_REPEATS and not is_random:
+            each, share = row["bytes"] // row["count"], row["bytes_at_peak"] / peak
+            portion = (
+                f"most of the peak ({share:.0%})" if share > 0.5 else f"{share:.0%} of the peak"
+            )
             message = (
                 f"is rebuilt and saved {row['count']} times a step, {units.size(each)} each time: "
-                f"{row['bytes_at_peak'] / peak:.0%} of the peak. It needs no gradient, "
-                "so if it is the "
-                "same on each pass, build it once, before the loop."
+                f"{portion}. It needs no gradient, so if it is the same on each pass, build it "
+                "once, before the loop."
             )
             add("rebuilt", row, row["bytes"] - each, message)
 
