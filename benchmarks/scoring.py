@@ -11,7 +11,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-CORPUS = sorted((Path(__file__).parents[1] / "tests" / "corpus").glob("*.py"))
+import torch
+
+CORPUS = [
+    case
+    for case in sorted((Path(__file__).parents[1] / "tests" / "corpus").glob("*.py"))
+    if hasattr(torch.jit, "script") or "torch.jit.script" not in case.read_text()  # gone in 2.16
+]
 Score = dict[str, bool | None]  # None: no answer was given
 
 

@@ -76,7 +76,13 @@ def test_nodes_alone_with_no_optimizer(tmp_path):
 def test_ctrl_c(tmp_path):
     script = write(tmp_path, EVALUATION.format(ending="print(flush=True); time.sleep(99)"))
     command = [sys.executable, "-m", "graphtrace", "run", "-o", tmp_path, script]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as job:
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        # A background job inherits SIGINT ignored.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as job:
         job.stdout.readline()
         job.send_signal(signal.SIGINT)
         stderr = job.communicate()[1].decode()

@@ -106,6 +106,13 @@ def test_deep_copies_and_loaded_tensors(traced, tmp_path):
     assert [tag(each).line for each in made] == [line, line]
 
 
+def test_constructors_that_the_interpreter_has_specialised(traced):
+    for _ in range(200):
+        line = next_line()
+        layer = nn.Embedding(2, 2)
+        assert tag(layer.weight).line == line
+
+
 def test_other_threads(traced):
     made = []
     thread = threading.Thread(target=lambda: made.append(torch.ones(3, requires_grad=True).exp()))

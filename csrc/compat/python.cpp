@@ -117,6 +117,10 @@ PyObject* function(Frame* frame) {
 #endif
 }
 
+bool is_constructor_shim(PyCodeObject* code) {
+  return PY_MINOR_VERSION >= 13 && utf8(code->co_filename) == "__init__";
+}
+
 PyObject* globals(Frame* frame) { return frame->f_globals; }
 PyObject* locals_dict(Frame* frame) { return frame->f_locals; }
 PyObject* frame_object(Frame* frame) { return reinterpret_cast<PyObject*>(frame->frame_obj); }

@@ -26,6 +26,9 @@ PyObject* function(Frame* frame);
 PyObject* locals_dict(Frame* frame);
 PyObject* frame_object(Frame* frame);
 
+// The code of the frame that CPython puts under a constructor. It is in no source file.
+bool is_constructor_shim(PyCodeObject* code);
+
 // Null where the variable is unbound or only borrows its value.
 PyObject* owned_local(Frame* frame, int index);
 bool is_free_variable(PyCodeObject* code, int index);

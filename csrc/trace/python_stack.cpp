@@ -29,7 +29,7 @@ Code* intern_code(PyCodeObject* code) {
   Ref<Code>& known = codes[address_of(code)];
   if (!known) {
     std::string file = python::utf8(code->co_filename);
-    const Author author = author_of(file);
+    const Author author = python::is_constructor_shim(code) ? Author::kOurselves : author_of(file);
     known = new Code{std::move(file), python::utf8(code->co_qualname), author};
   }
   return known.get();

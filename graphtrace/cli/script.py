@@ -36,7 +36,9 @@ def execute(arguments: argparse.Namespace, on_torch: Callable[[], None]) -> Base
 
     _keep_alive.append(sys.modules["__main__"])
     main = sys.modules["__main__"] = types.ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={})
+    vars(main).update(__builtins__=builtins)
+    if sys.version_info < (3, 14):
+        main.__annotations__ = {}
     sys.argv[:] = ["-m", *words[1:]] if is_module else words
     path = os.path.join(os.getcwd(), words[0])
     if not sys.flags.safe_path:

@@ -1,5 +1,6 @@
 """What the watcher needs to know of the process and its machine."""
 
+import contextlib
 import mmap
 import os
 import socket
@@ -10,6 +11,7 @@ import torch
 
 from graphtrace.native.loader import extension
 
+HEADROOM = 256 << 20
 RANK_VARIABLES = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
@@ -62,6 +64,20 @@ def free_bytes(device: str) -> int:
             usage = dict(line.split() for line in (level / "memory.stat").read_text().splitlines())
             free = min(free, int(text) - int(usage["anon"]) - int(usage["shmem"]))
     return max(free, 0)
+
+
+class Headroom:
+    """Address space, but no memory, set aside so that a capture has room under `ulimit -v`."""
+
+    def __init__(self) -> None:
+        self._mapping: mmap.mmap | None = None
+
+    def take(self) -> None:
+        with contextlib.suppress(OSError):
+            self._mapping = mmap.mmap(-1, HEADROOM, mmap.MAP_PRIVATE, prot=0)
+
+    def release(self) -> None:
+        self._mapping = None
 
 
 def host_bytes() -> tuple[int, int]:

@@ -51,6 +51,9 @@ class Monitor:
         self._last_ring = (-1, 0)  # step, times rung
         self._at_frame_exit: Diagnosis | None = None
         self._step, self._dump_is_waiting = 0, False
+        self._headroom = machine.Headroom()
+        self._headroom.take()
+        self._has_lacked_memory = False
 
         tracing.start()
         tracing.set_step_listener(self._on_step)
@@ -213,6 +216,7 @@ class Monitor:
             yield False
             return
         started = time.monotonic()
+        self._headroom.release()
         try:
             with self._guarded():
                 yield True
@@ -220,12 +224,17 @@ class Monitor:
             self.seconds_capturing += time.monotonic() - started
             if budget:
                 budget.spend(time.monotonic() - started)
+            self._headroom.take()
             self._busy.release()
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
         try:
             yield
+        except MemoryError:
+            if not self._has_lacked_memory:
+                self._has_lacked_memory = True
+                print("graphtrace: too little memory is left for a capture", file=sys.stderr)
         except Exception as error:
             if not self._stopped.is_set():
                 self.stop()

@@ -37,13 +37,14 @@ def torch_mechanism(case: Case) -> Advice | None:
 
 
 def native_callback(case: Case) -> Advice | None:
-    if not (found := re.match(r"<(?:method|function) (\S+) held by", case.reference.root)):
+    if entry_names.NATIVE not in case.reference.root or not {"method", "function"} & case.passes:
         return None
+    found = re.match(r"<(?:method|function) (\S+) held by", case.reference.root)
+    what = f"`{found[1]}`" if found else "a callback"
     return Advice(
-        f"Native code holds `{found[1]}`, and with it all that it refers to. atexit.register(), "
+        f"Native code holds {what}, and with it all that it refers to. atexit.register(), "
         "signal handlers and C++ callbacks do this.",
-        "unregister it when you are done, or register a function that does not "
-        "refer to the object.",
+        "unregister it when you are done, or register a function that does not refer to the object.",
         SAME,
     )
 
