@@ -44,7 +44,8 @@ def native_callback(case: Case) -> Advice | None:
     return Advice(
         f"Native code holds {what}, and with it all that it refers to. atexit.register(), "
         "signal handlers and C++ callbacks do this.",
-        "unregister it when you are done, or register a function that does not refer to the object.",
+        "unregister it when you are done, or register a function that does not "
+        "refer to the object.",
         SAME,
     )
 
