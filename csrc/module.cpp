@@ -189,6 +189,9 @@ int64_t untraced_malloc_bytes() {
 PYBIND11_MODULE(extension, module) {
   using namespace graphtrace;
   module.def("configure", configure);
+  module.def("learn_storage_slices", [](py::handle whole, py::handle slice) {
+    learn_storage_slices(whole.ptr(), slice.ptr());
+  });
   module.def("author_of", [](std::string_view file) { return static_cast<int>(author_of(file)); });
   module.def("install", hooks::install);
   module.def("attach_to_cuda", hooks::attach_to_cuda);

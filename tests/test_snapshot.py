@@ -266,6 +266,7 @@ THROUGH_CPP = {
     "subclass": subclass,
     "index list": lambda: leaf()[torch.arange(MIB // 4)].sum(),
     "lazy clone": lambda: (lambda x: [x, torch._lazy_clone(x)])(big()),
+    "storage slices": lambda: (lambda whole: [whole[:8], whole[8:]])(big().untyped_storage()),
     "complex view": lambda: torch.view_as_complex(leaf().sin().view(-1, 2).clone()),
 }
 

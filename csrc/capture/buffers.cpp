@@ -75,9 +75,9 @@ class Resolver {
   bool claim(Span span) {
     for (Id lender = span.lender; lender != kNone;) {
       const Vertex& vertex = heap_.vertices[lender];
-      if (vertex.kind != Kind::kArray && vertex.kind != Kind::kTensor) break;
+      if (vertex.kind == Kind::kObject) break;
       bearer_[span.vertex] = lender;
-      if (bearer_[lender] != kNone || vertex.kind == Kind::kTensor) return true;
+      if (bearer_[lender] != kNone || vertex.kind != Kind::kArray) return true;
       const NumpyArray& array = NumpyArray::of(vertex.object);
       span = {
           lender,           kNone, address_of(array.data), bytes_of(ndarray_, vertex.object), cpu_,
@@ -93,7 +93,7 @@ class Resolver {
     return span.exclusive;
   }
 
-  // DLPack, lazy clones and slices of storages alias memory through references that we cannot see.
+  // DLPack and lazy clones alias memory through references that we cannot see.
   void merge_overlaps() {
     LargeVector<BufferRow> rows = std::exchange(heap_.buffers, {});
     std::ranges::sort(rows, {}, &BufferRow::address);

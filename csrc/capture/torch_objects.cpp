@@ -28,6 +28,8 @@ namespace autograd = torch::autograd;
 using torch_compat::kNodeKeepsWrapper;
 using torch_compat::Node;
 
+c10::DeleterFnPtr slice_deleter = nullptr;  // its context is the whole storage
+
 struct AnyFunction;  // CppNode<T> has one layout for every T
 
 // The C++ object that a pybind11 instance owns, or null.
@@ -235,11 +237,11 @@ class Walker final : public TorchObjects {
         **reinterpret_cast<void* const* const*>(&view.rev_view_fn_) == view.base_.impl_.get();
     if (has_inverse) own(view.base_, Link::kPart, "_base");
     // Our own copies must be gone before references are counted.
-    std::vector<c10::TensorImpl*> arguments;
-    for (const at::Tensor& each : view.view_fn_->get_tensors())
-      arguments.insert(arguments.end(), 1 + has_inverse, each.impl_.get());
-    for (c10::TensorImpl* const& argument : arguments)
-      own(reinterpret_cast<const at::TensorBase&>(argument), Link::kPart, "view argument");
+    std::vector<c10::MaybeOwned<at::TensorBase>> arguments;
+    for (const at::TensorBase& each : view.view_fn_->get_tensors())
+      arguments.insert(arguments.end(), 1 + has_inverse,
+                       c10::MaybeOwned<at::TensorBase>::borrowed(each));
+    for (const auto& argument : arguments) own(*argument, Link::kPart, "view argument");
   }
 
   void expand_storage(c10::StorageImpl& storage) {
@@ -255,6 +257,12 @@ class Walker final : public TorchObjects {
           lambda.starts_with("ZN5torch5utils17tensor_frombuffer"))
         lender = vertex(*reinterpret_cast<PyObject* const*>(&deleter));
       heap_.connect(source_, lender, Link::kPart, heap_.text("array"));
+    } else if (slice_deleter && data.get_deleter() == slice_deleter) {
+      c10::Storage whole(c10::intrusive_ptr<c10::StorageImpl>::reclaim(
+          static_cast<c10::StorageImpl*>(data.get_context())));
+      lender = vertex(whole);
+      whole.unsafeReleaseStorageImpl();  // it was only borrowed
+      heap_.connect(source_, lender, Link::kPart, heap_.text("whole"));
     }
     const c10::Device device = data.device();
     heap_.storages.push_back({source_, lender, address_of(data.get()),
@@ -384,6 +392,12 @@ class Walker final : public TorchObjects {
 
 std::unique_ptr<TorchObjects> make_torch_objects(PythonObjects& python) {
   return std::make_unique<Walker>(python);
+}
+
+void learn_storage_slices(PyObject* whole, PyObject* slice) {
+  const c10::DataPtr& data = THPStorage_Unpack(slice).data_ptr();
+  if (data.get_context() == THPStorage_Unpack(whole).unsafeGetStorageImpl())
+    slice_deleter = data.get_deleter();
 }
 
 bool is_node_wrapper(PyObject* object) { return autograd::THPCppFunction_Check(object); }

@@ -30,6 +30,9 @@ class TorchObjects {
 // `pin` holds on to what is found until the walk ends, since other threads may let go of it.
 std::unique_ptr<TorchObjects> make_torch_objects(PythonObjects& python);
 
+// Learns to tell a slice of a storage, which is what safetensors and torch.load(mmap=True) make.
+void learn_storage_slices(PyObject* whole, PyObject* slice);
+
 bool is_node_wrapper(PyObject* object);
 
 // The address of a tensor's memory, or null.

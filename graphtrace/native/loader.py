@@ -64,6 +64,8 @@ def _load() -> "Extension":
         torch._C._dynamo.eval_frame.set_eval_frame,
         author_rules(),
     )
+    storage = torch.UntypedStorage(2)
+    native.learn_storage_slices(storage, storage[:1])
     return native
 
 

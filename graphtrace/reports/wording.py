@@ -96,7 +96,7 @@ def _module(kind: str | None, path: str | None) -> str | None:
         return kind
     assert path
     path = f"layer {path}" if path[0].isdigit() else path
-    return f"{path}, a {kind}" if kind else path
+    return f"{path}: {kind}" if kind else path
 
 
 def _place(place: dict[str, Any]) -> list[str]:

@@ -180,8 +180,9 @@ class Monitor:
             and self._native.counters()[2] > self._at_frame_exit.ledger.clock + 1000
         ):
             self._at_frame_exit = None  # the job has moved on
+        job_time = time.time() - self.seconds_capturing  # rates leave our own time out
         now = Diagnosis(capture(error=error))
-        now.ledger.time -= self.seconds_capturing  # rates are of the job's own time
+        now.ledger.time = job_time
         self.captures += 1
         return now
 
