@@ -40,8 +40,8 @@ class Batch:
         self._count = max(round(BATCH_SECONDS / step), 2 if step < SHORT_STEP_SECONDS else 1)
 
     def seconds(self) -> float:
-        """For one step. A short one is run once first, to refill the caches after a switch."""
-        if self._count > 1:
+        """For one step. A short one is run first, to settle down after a switch."""
+        for _ in range(min(self._count - 1, 3)):
             self._step()
         self._wait()
         started = time.perf_counter()
@@ -103,16 +103,18 @@ def measure(workload: str, device: str, seconds: float, with_peers: bool) -> dic
 def _watched(batch: Batch, folder: Path, seconds: float) -> dict[str, Ratio]:
     """One watcher lives throughout, as in a job, and only its tracing is switched.
 
-    Its thread runs in the untraced batches too, so that thread's share of a core is added.
+    Its thread runs in the untraced batches too, so that thread's share of a core is added. Its
+    captures are not: here only the switching prompts them, and commands.py times real ones.
     """
-    with graphtrace.watch(folder):
+    with graphtrace.watch(folder) as watcher:
         thread = next(each for each in threading.enumerate() if each.name == "graphtrace")
         clock, started = time.pthread_getcpuclockid(thread.ident or 0), time.monotonic()
         tracing.stop()
         ratios = compare(
             batch, {"control": contextlib.nullcontext, "watcher": graphtrace.trace}, seconds
         )
-        share = time.clock_gettime(clock) / (time.monotonic() - started)
+        busy = max(0, time.clock_gettime(clock) - watcher.monitor.seconds_capturing)
+        share = busy / (time.monotonic() - started)
     return ratios | {"watcher": {key: each + share for key, each in ratios["watcher"].items()}}
 
 

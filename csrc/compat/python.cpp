@@ -80,8 +80,15 @@ Frame* top_frame(PyThreadState* thread) {
 #endif
 }
 
-[[gnu::hot]] Frame* own_top_frame() {
+Frame* own_top_frame() {
+  PyThreadState* unknown = nullptr;
+  return own_top_frame(unknown);
+}
+
+[[gnu::hot]] Frame* own_top_frame(PyThreadState*& known) {
+  if (known) return top_frame(known);
   PyThreadState* thread = PyGILState_GetThisThreadState();
+  if (thread && thread->id == 1) known = thread;
   return thread ? top_frame(thread) : nullptr;
 }
 

@@ -31,6 +31,7 @@ auto& freed_during_adoption = *new std::unordered_set<uint64_t>;
 
 // An op makes its node first and allocates after, under the same Python stack.
 struct ThreadState {
+  PyThreadState* python = nullptr;
   Predictor predictor;
   DeferredNodes deferred;
   Call last_call;  // of the predictor's last site
@@ -51,7 +52,7 @@ void give_up(const std::exception& error) {
 
 [[gnu::always_inline]] inline Place place_of(ThreadState& thread, Device device,
                                              const void* frame_address, const Activity& activity) {
-  python::Frame* top = python::own_top_frame();
+  python::Frame* top = python::own_top_frame(thread.python);
   // The thread pointer also marks the top of the thread's stack.
   Place place{top,
               {top},
@@ -227,7 +228,7 @@ uint64_t claim_node(ThreadState& thread, const Place& place, const Site* site) {
 [[gnu::hot]] bool defer_node(uint64_t sequence) noexcept {
   ThreadState& thread = this_thread;
   if (!thread.torch_thread || deep.load(std::memory_order_relaxed)) return false;
-  const Call call = call_of(python::own_top_frame());
+  const Call call = call_of(python::own_top_frame(thread.python));
   if (!call.frame || !allocating.contains(call.instruction)) return false;
   DeferredNodes& nodes = thread.deferred;
   const uint64_t node = node_key(thread.torch_thread, sequence);

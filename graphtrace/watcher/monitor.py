@@ -4,6 +4,7 @@ import contextlib
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
@@ -21,6 +22,7 @@ from graphtrace.watcher.merge import measured
 from graphtrace.watcher.trigger import Budget, Trigger
 
 TICK_SECONDS, STEPPED_TICK_SECONDS = 0.1, 0.5
+TICKS_IN_FLOOR = 10
 CAPTURES_PER_LOOP = 3
 HOLDERS_IN_FILES = 20
 
@@ -96,6 +98,7 @@ class Monitor:
         return step + self._by_step.ticks_to_sleep()
 
     def _run(self) -> None:
+        floors = deque[int](maxlen=TICKS_IN_FLOOR)  # one tick may fall inside one request
         while not self._stopped.wait(STEPPED_TICK_SECONDS if self._step else TICK_SECONDS):
             with self._guarded():
                 if self._dump_is_waiting:  # no step boundary has come to do it at
@@ -103,12 +106,12 @@ class Monitor:
                 for output in list(self.outputs):
                     output.on_tick()
                 self._dump_is_waiting = any(output.wants_dump() for output in self.outputs)
-                if self._dump_is_waiting:
-                    self._native.wake()
+                self._native.wake()  # a quiet job's steps would otherwise go unheard for long
                 if self._step or tracing.is_driven() or self._busy.locked():
                     continue
                 self.on_pile_up()  # in case the main thread is blocked, and cannot hear the alarm
-                if self._by_time.is_due(self._native.sample()[3]):
+                floors.append(self._native.sample()[3])
+                if self._by_time.is_due(min(floors)):
                     self._examine(self._by_time, self.verdicts.timed, self.verdicts.after_time)
 
     def _examine(

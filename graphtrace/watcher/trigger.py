@@ -8,7 +8,6 @@ from collections.abc import Callable
 SMALLEST_RISE, LARGEST_RISE = 2 << 10, 8 << 20
 SMALLEST_HOST_RISE, LARGEST_HOST_RISE = 32 << 10, 256 << 20
 MEMORY_TICKS = 64
-LONGEST_SLEEP = 16
 HOST_SAMPLING_SHARE, FIRST_HOST_TICK = 0.0005, 8
 
 
@@ -123,7 +122,7 @@ class Trigger:
 
     def ticks_to_sleep(self) -> int:
         """While the floor stays as it is."""
-        return 1 if self._follows_host else min(1 + self._tick // 8, LONGEST_SLEEP)
+        return 1 if self._follows_host else 1 + self._tick // 8
 
     def _restart_for_a_new_leak(self, floor: int) -> None:
         rise, quiet = floor - self._last_floor, self._tick - self._last_rise
