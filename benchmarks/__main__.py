@@ -1,7 +1,6 @@
 """Runs the suite, prints its tables, and writes results.json and overhead.png."""
 
 import argparse
-import importlib.util
 import json
 import os
 import platform
@@ -24,10 +23,9 @@ DOUBLE = "the CUDA test double (torch's allocator, no GPU)"
 def run_overhead(options: argparse.Namespace, hardware: str) -> dict[str, Any]:
     skipped = NEED_REAL_KERNELS if hardware == DOUBLE else ()
     arguments = options.device, options.seconds
-    with_peers = importlib.util.find_spec("memray") is not None
     return {
         "workloads": {
-            name: in_new_process(overhead.measure, name, *arguments, with_peers)
+            name: in_new_process(overhead.measure, name, *arguments, hardware == DOUBLE)
             for name in options.workload or WORKLOADS
             if name not in skipped
         },

@@ -1,6 +1,7 @@
 """Step time with each tool on, over step time with it off, from interleaved batches."""
 
 import contextlib
+import importlib.util
 import random
 import statistics
 import tempfile
@@ -67,8 +68,6 @@ def compare(batch: Batch, modes: dict[str, Mode], seconds: float) -> dict[str, R
 
 
 def peers(device: str, folder: Path) -> dict[str, Mode]:
-    import memray
-
     @contextlib.contextmanager
     def history(**options: Any) -> Iterator[None]:
         torch.cuda.memory._record_memory_history(**options)
@@ -79,24 +78,27 @@ def peers(device: str, folder: Path) -> dict[str, Mode]:
         "torch.profiler": lambda: torch.profiler.profile(
             activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
         ),
-        "memray": lambda: memray.Tracker(
-            destination=memray.FileDestination(folder / "memray", overwrite=True)
-        ),
     }
+    if importlib.util.find_spec("memray"):
+        import memray
+
+        file = memray.FileDestination(folder / "memray", overwrite=True)
+        found["memray"] = lambda: memray.Tracker(destination=file)
     if device == "cuda":
         found |= {"history, Python": lambda: history(stacks="python"), "history": history}
     return found
 
 
-def measure(workload: str, device: str, seconds: float, with_peers: bool) -> dict[str, Any]:
+def measure(workload: str, device: str, seconds: float, on_double: bool) -> dict[str, Any]:
+    torch.backends.cudnn.enabled = not on_double  # it needs a real GPU
     batch = Batch(workload, device)
     with tempfile.TemporaryDirectory() as folder:
         ratios = _watched(batch, Path(folder), seconds / 2)
         ours: dict[str, Mode] = {"light": graphtrace.trace, "deep": lambda: graphtrace.trace(True)}
         ratios |= compare(batch, ours, seconds / 4)
         milliseconds = 1000 * statistics.median(batch.seconds() for _ in range(5))
-        if with_peers:  # last, since some leave hooks behind
-            ratios |= compare(batch, peers(device, Path(folder)), seconds / 4)
+        # Last, since some leave hooks behind.
+        ratios |= compare(batch, peers(device, Path(folder)), seconds / 4)
     return {"milliseconds": milliseconds, "ratios": ratios}
 
 
