@@ -39,5 +39,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
     axes.set_xlabel("time added to a step, %")
     axes.set_title(f"On {results['hardware']}\n{results['setting']}", fontsize=10)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="center right")
+    highest = max(r["ratio"] for each in workloads.values() for r in each["ratios"].values())
+    axes.set_xlim(-10, 115 * (highest - 1))
+    figure.legend(frameon=False, loc="outside lower center", ncols=4)
     figure.savefig(path, dpi=110)

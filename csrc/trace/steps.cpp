@@ -7,7 +7,7 @@ namespace {
 
 PyObject *on_step, *on_optimizer;
 uintptr_t followed = 0;
-int64_t wake_step = 0, last_floor = 0;
+int64_t wake_step = 0, heard_floor = 0;
 
 [[gnu::hot]] PyObject* after_optimizer_step(PyObject*, PyObject* arguments, PyObject*) {
   if (!PyTuple_GET_SIZE(arguments)) return PyErr_Format(PyExc_TypeError, "expected an optimizer");
@@ -38,8 +38,8 @@ void wake() { wake_step = 0; }
 
 [[gnu::hot]] bool mark() {
   const tracer::Sample sample = tracer::step();
-  if (std::exchange(last_floor, sample.floor) == sample.floor && sample.step < wake_step)
-    return true;
+  if (sample.floor <= heard_floor && sample.step < wake_step) return true;
+  heard_floor = sample.floor;
   const alarms::WithoutDynamo scope;
   PyObject* next = PyObject_CallFunction(on_step, "LL", static_cast<long long>(sample.step),
                                          static_cast<long long>(sample.floor));

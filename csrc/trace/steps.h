@@ -8,7 +8,7 @@
 
 namespace graphtrace::steps {
 
-// `on_step(step, floor)` returns the next step that it must hear of if the floor stays the same.
+// `on_step(step, floor)` returns the next step that it must hear of unless the floor rises.
 // `on_optimizer(optimizer)` is told of each step of an optimizer that is not being followed.
 void listen(PyObject* on_step, PyObject* on_optimizer);
 

@@ -117,10 +117,10 @@ class Chain:
             token = f"{self.heap.type_of(source)} saved {token.removeprefix('._saved_')}"
         elif self.paths.is_cell[source]:
             scope, _, token = self.heap.name_of(source).rpartition(".")
-            what += f", a variable of {scope}"
-            if not self.change_at and len(self.hops) > 1 and not self.loop:
+            if self.change_at or self.loop:
+                what += f", a variable of {scope}"
+            elif self.hops != [[f"local of {scope}", ""]]:
                 self.hops = [[f"closure over {scope}", ""]]
-                what = what.rpartition(", a variable")[0]
         elif len(self.hops) == 1 and self.hops[0][1] == "":
             token = token.removeprefix(".")
         self.hops.append([token, what])

@@ -126,7 +126,7 @@ def is_driven() -> bool:
 def set_step_listener(listener: Callable[[int, int], int] | None) -> None:
     """`listener(step, floor)` runs on the stepping thread after a step.
 
-    It returns the next step that it must hear of, should the floor stay as it is until then.
+    It returns the next step that it must hear of, unless the floor rises before then.
     """
     _state.on_step = listener
     extension().wake()

@@ -79,9 +79,9 @@ def _holders(page: Page, report: "Report") -> None:
     for holder in wording.by_size_held(report.holders)[:MOST_HOLDERS]:
         remarks = []
         if len(holder.paths) > 1:
-            remarks.append(f"with {wording.listed(holder.paths[1:], quote='')}")
+            remarks.append(f"with {_first_of(holder.paths[1:])}")
         if holder.shared_bytes > holder.bytes and holder.shared_with:
-            remarks.append(f"shared with {wording.listed(holder.shared_with, quote='')}")
+            remarks.append(f"shared with {_first_of(holder.shared_with)}")
         if holder.bound:
             remarks.append(f"at most {holder.bound:,} items")
         rows.append(
@@ -96,6 +96,10 @@ def _holders(page: Page, report: "Report") -> None:
         page.gap()
         page.line(("Largest holders", "title"))
         page.table(rows)
+
+
+def _first_of(paths: list[str]) -> str:
+    return paths[0] + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
 
 
 def _lines(page: Page, title: str, lines: list[dict[str, Any]]) -> None:

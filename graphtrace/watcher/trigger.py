@@ -121,7 +121,7 @@ class Trigger:
         return self._follows_host
 
     def ticks_to_sleep(self) -> int:
-        """While the floor stays as it is."""
+        """Unless the floor rises."""
         return 1 if self._follows_host else 1 + self._tick // 8
 
     def _restart_for_a_new_leak(self, floor: int) -> None:
