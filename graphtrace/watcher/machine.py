@@ -73,8 +73,11 @@ class Headroom:
         self._mapping: mmap.mmap | None = None
 
     def take(self) -> None:
-        with contextlib.suppress(OSError):
-            self._mapping = mmap.mmap(-1, HEADROOM, mmap.MAP_PRIVATE, prot=0)
+        """As much as is left: malloc may have kept some from the last capture."""
+        for size in range(HEADROOM, 0, -HEADROOM // 16):
+            with contextlib.suppress(OSError):
+                self._mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE, prot=0)
+                return
 
     def release(self) -> None:
         self._mapping = None
