@@ -31,7 +31,9 @@ std::vector<PyObject*> tracked_objects() {
   PyObject* list = gc ? PyObject_CallMethod(gc, "get_objects", nullptr) : nullptr;
   Py_XDECREF(gc);
   if (!list) {
+    const bool lacks_memory = PyErr_ExceptionMatches(PyExc_MemoryError);
     PyErr_Clear();
+    if (lacks_memory) throw std::bad_alloc();
     throw std::runtime_error("gc.get_objects() failed");
   }
   std::vector<PyObject*> objects;
