@@ -176,6 +176,12 @@ def test_with_caching_off():
     check_holders_without_hooks()
 
 
+@on_cuda("an internal error")
+def test_a_fault_of_ours_does_not_reach_the_first_cuda_call():
+    extension().attach_to_cuda = None
+    check_holders_without_hooks()
+
+
 @on_cuda()
 def test_profile_adds_up_to_the_allocators_peak():
     train = training_step()

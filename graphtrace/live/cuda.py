@@ -1,5 +1,6 @@
 """Follows CUDA's caching allocator without ever initialising CUDA."""
 
+import os
 import sys
 
 import torch
@@ -21,9 +22,13 @@ def follow() -> None:
 
 
 def _attach() -> None:
-    # An exception from here would surface in the user's first CUDA call.
-    if _has_hooks():
-        extension().attach_to_cuda()
+    global _missing
+    try:
+        if _has_hooks():
+            extension().attach_to_cuda()
+    except Exception as error:  # it would surface in the user's first CUDA call
+        _missing = f"an internal error, {error!r}"
+        print(f"graphtrace: {note()}", file=sys.stderr)
 
 
 def can_list_blocks() -> bool:
@@ -42,7 +47,8 @@ def _has_hooks() -> bool:
 def _why_no_hooks() -> str:
     if (backend := torch.cuda.get_allocator_backend()) != "native":
         return f"the {backend} allocator has no trace hooks"
-    if not torch._C._cuda_cudaCachingAllocator_is_enabled():
+    is_caching = getattr(torch._C, "_cuda_cudaCachingAllocator_is_enabled", None)  # not in 2.11
+    if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") == "1" or (is_caching and not is_caching()):
         return "CUDA memory caching is off, so the allocator reports nothing"
     try:
         extension().check_cuda()
