@@ -27,8 +27,9 @@ inline std::string shape_of(const c10::TensorImpl& tensor) {
   return text;
 }
 
-inline std::string_view dtype_of(const c10::TensorImpl& tensor) {
-  return c10::getDtypeNames(tensor.data_type_.toScalarType()).first;
+// A copy, since torch 2.11 returns a temporary.
+inline std::string dtype_of(const c10::TensorImpl& tensor) {
+  return std::string(c10::getDtypeNames(tensor.data_type_.toScalarType()).first);
 }
 
 // The bytes that the elements take, an expanded dimension counting once.
