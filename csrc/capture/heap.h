@@ -1,5 +1,5 @@
 // The ownership graph while it is being built. The enums are mirrored, and explained, by
-// graphtrace/snapshot/schema.py.
+// graphtrace/snapshots/schema.py.
 #pragma once
 
 #include <cstdint>

@@ -8,7 +8,7 @@
 
 namespace graphtrace {
 
-// Whose code a file is. Mirrored by graphtrace.snapshot.schema.Author.
+// Whose code a file is. Mirrored by graphtrace.snapshots.schema.Author.
 enum class Author : uint8_t { kUser, kLibrary, kRuntime, kOurselves };
 
 // File name prefixes, the most specific first. Set once, before any hook is installed.

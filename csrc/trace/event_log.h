@@ -12,7 +12,7 @@ struct Block;
 
 namespace event_log {
 
-// Mirrored by graphtrace.snapshot.schema.Event.
+// Mirrored by graphtrace.snapshots.schema.Event.
 enum class Kind : uint8_t { kAllocated, kFreed, kSaved, kRan, kGradient };
 
 struct Event {

@@ -14,7 +14,7 @@ namespace graphtrace {
 
 struct Site;
 
-// The columns are described in graphtrace/snapshot/schema.py.
+// The columns are described in graphtrace/snapshots/schema.py.
 struct FrameRow {
   int32_t file, function, line;
   Author author;

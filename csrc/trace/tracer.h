@@ -10,7 +10,7 @@ namespace graphtrace {
 using Device = int16_t;  // a CUDA index, or:
 inline constexpr Device kCpu = -1;
 
-// Mirrored by graphtrace.snapshot.schema.PHASES.
+// Mirrored by graphtrace.snapshots.schema.PHASES.
 enum class Phase : uint8_t { kForward, kBackward, kOptimizer };
 
 // A node's (thread, sequence number) in one word; 0 stands for no node.
