@@ -1,4 +1,4 @@
-# Driven by graphtrace/native/build.py, which passes the paths of the running Python and torch.
+# Driven by graphtrace/runtime/native/build.py, which passes the paths of the running Python and torch.
 # Not find_package(Torch): with a CUDA wheel it demands a CUDA toolkit, and we need none.
 cmake_minimum_required(VERSION 3.20)
 project(graphtrace LANGUAGES CXX)

@@ -12,7 +12,7 @@ import torch
 from benchmarks import commands, overhead, peer_scoring, scale, scoring, tables
 from benchmarks.processes import in_new_process
 from benchmarks.workloads import NEED_REAL_KERNELS, WORKLOADS
-from graphtrace.native.loader import extension
+from graphtrace.runtime.native.loader import extension
 from tests import cuda_double
 
 PARTS = ("overhead", "scale", "commands", "accuracy")

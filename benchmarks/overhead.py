@@ -16,7 +16,7 @@ import torch
 import graphtrace
 from benchmarks.processes import Worker
 from benchmarks.workloads import WORKLOADS, Step
-from graphtrace.live import tracing
+from graphtrace.runtime import tracing
 
 Mode = Callable[[], contextlib.AbstractContextManager[object]]
 Ratio = dict[str, float]  # the median, and its 95% interval

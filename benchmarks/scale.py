@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 import graphtrace
-from graphtrace.native.loader import extension
 from graphtrace.reports import memory_viz
+from graphtrace.runtime.native.loader import extension
 from graphtrace.watcher.machine import resident_bytes
 
 

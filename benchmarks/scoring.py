@@ -41,7 +41,7 @@ def names_holder(text: str, names: list[str]) -> bool:
 
 def score_graphtrace(case: Path) -> Score:
     import graphtrace
-    from graphtrace.native.loader import extension
+    from graphtrace.runtime.native.loader import extension
 
     source = case.read_text()
     with imported(source) as program, graphtrace.trace():

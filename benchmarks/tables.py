@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from graphtrace import units
+from graphtrace.model import units
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:

@@ -1,4 +1,4 @@
-// The Python bindings. graphtrace/native/extension.pyi describes them.
+// The Python bindings. graphtrace/runtime/native/extension.pyi describes them.
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>

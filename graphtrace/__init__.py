@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 from graphtrace.errors import BuildError, FileFormatError, GraphtraceError, UnknownPathError
 
 if TYPE_CHECKING:
-    from graphtrace.analysis.finding import Finding
     from graphtrace.inspection import Snapshot, load, snapshot
     from graphtrace.leaks import find_leaks
-    from graphtrace.live.tracing import start, step, stop, tag, trace
+    from graphtrace.model.finding import Finding
     from graphtrace.profiling import profile
     from graphtrace.reports.profile import Profile
     from graphtrace.reports.report import Report
+    from graphtrace.runtime.tracing import start, step, stop, tag, trace
     from graphtrace.snapshots.sites import Tag
     from graphtrace.watcher.watcher import Watcher, watch
 
@@ -42,11 +42,11 @@ __all__ = [
 
 # Imported on first use, so that `import graphtrace` loads neither torch nor NumPy.
 _MODULES = {
-    "analysis.finding": ("Finding",),
+    "model.finding": ("Finding",),
     "inspection": ("Snapshot", "load", "snapshot"),
     "integrations.ipython": ("load_ipython_extension",),
     "leaks": ("find_leaks",),
-    "live.tracing": ("start", "step", "stop", "tag", "trace"),
+    "runtime.tracing": ("start", "step", "stop", "tag", "trace"),
     "profiling": ("profile",),
     "reports.profile": ("Profile",),
     "reports.report": ("Report",),

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from graphtrace import units
-from graphtrace.analysis.autograd import Allocation, Graph, Saved, Tables
-from graphtrace.analysis.diagnosis import Diagnosis
-from graphtrace.analysis.finding import Finding
-from graphtrace.analysis.holdings import freed_by
 from graphtrace.errors import GraphtraceError
+from graphtrace.explain.autograd import Allocation, Graph, Saved, Tables
+from graphtrace.explain.diagnosis import Diagnosis
+from graphtrace.heap.holdings import freed_by
+from graphtrace.model import units
+from graphtrace.model.finding import Finding
+from graphtrace.model.table import Table
 from graphtrace.reports.report import Report
-from graphtrace.reports.table import Table
 from graphtrace.snapshots import file
 from graphtrace.snapshots.heap import Heap
 
@@ -48,7 +48,7 @@ class Snapshot:
         diagnosis = self.diagnosis
         if not diagnosis.heap.sources.readable:
             raise GraphtraceError("why() takes live objects, which a loaded snapshot cannot know")
-        from graphtrace.live import capture
+        from graphtrace.runtime import capture
 
         vertex = capture.vertex_of(diagnosis.heap, subject)
         if vertex is None:
@@ -94,7 +94,7 @@ class Snapshot:
 
 def snapshot() -> Snapshot:
     """Captures the running process. Without tracing, only the origins are missing."""
-    from graphtrace.live.capture import capture
+    from graphtrace.runtime.capture import capture
 
     return Snapshot(capture())
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from graphtrace import units
-from graphtrace.analysis.diagnosis import Diagnosis
-from graphtrace.live import tracing
-from graphtrace.live.capture import capture
+from graphtrace.explain.diagnosis import Diagnosis
+from graphtrace.model import units
 from graphtrace.reports.report import Report
+from graphtrace.runtime import tracing
+from graphtrace.runtime.capture import capture
 
 
 def find_leaks(step: Callable[[], object], warmup: int = 8, steps: int = 16) -> Report:

@@ -3,16 +3,16 @@
 import os
 from collections.abc import Callable
 
-from graphtrace.analysis.diagnosis import Diagnosis
-from graphtrace.analysis.ledger import Ledger
-from graphtrace.analysis.peak.replay import Log
-from graphtrace.analysis.peak.summary import explain_peak
 from graphtrace.errors import GraphtraceError
-from graphtrace.live import tracing
-from graphtrace.live.capture import capture
-from graphtrace.live.columns import device_name, read_sites
-from graphtrace.native.loader import extension
+from graphtrace.explain.diagnosis import Diagnosis
+from graphtrace.heap.ledger import Ledger
+from graphtrace.peak.replay import Log
+from graphtrace.peak.summary import explain_peak
 from graphtrace.reports.profile import Profile
+from graphtrace.runtime import tracing
+from graphtrace.runtime.capture import capture
+from graphtrace.runtime.columns import device_name, read_sites
+from graphtrace.runtime.native.loader import extension
 
 
 def profile(step: Callable[[], object], warmup: int = 1, device: object = None) -> Profile:

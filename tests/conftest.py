@@ -4,7 +4,7 @@ import types
 import pytest
 from hypothesis import HealthCheck, settings
 
-from graphtrace.native.loader import extension
+from graphtrace.runtime.native.loader import extension
 
 pytest_plugins = ["pytester"]
 pytest.register_assert_rewrite("tests.support")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks.processes import in_new_process
-from graphtrace.analysis import advice
+from graphtrace import advice
 from tests.support.helpers import diagnose
 
 PRELUDE = """

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import graphtrace
-from graphtrace.native.loader import extension
+from graphtrace.runtime.native.loader import extension
 from tests import cuda_double
 from tests.support.helpers import MIB, ROOT, first_paths, next_line, python, run_and_report
 from tests.support.oracle import assert_ops_match_record_function

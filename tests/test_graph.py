@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from graphtrace.analysis import graph
+from graphtrace.heap import graph
 
 SIZE = 12
 vertices = st.integers(0, SIZE - 1)

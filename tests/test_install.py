@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import graphtrace
-from graphtrace.native import build, target
+from graphtrace.runtime.native import build, target
 from tests.support.helpers import ROOT, cli, python
 
 USE = "import graphtrace, torch; x = torch.ones(9); print(graphtrace.snapshot().holders[0].bytes)"

@@ -9,7 +9,7 @@ from jupyter_client.manager import start_new_kernel
 from torch.cuda import _memory_viz
 
 import graphtrace
-from graphtrace.native import target
+from graphtrace.runtime.native import target
 from tests.support.helpers import MIB, cli
 
 

@@ -141,7 +141,7 @@ def test_a_hugging_face_evaluation_frees_what_it_says(tmp_path):
         tmp_path,
         """
         import atexit, torch, transformers
-        from graphtrace.native.loader import extension
+        from graphtrace.runtime.native.loader import extension
         config = transformers.GPT2Config(n_layer=2, n_embd=64, n_head=2, vocab_size=999)
         model, losses = transformers.GPT2LMHeadModel(config).eval(), []
         for _ in range(10):

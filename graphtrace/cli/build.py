@@ -8,7 +8,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from graphtrace.native import build, loader, target
+    from graphtrace.runtime.native import build, loader, target
 
     library = build.ensure_built(target.current())
     loader.extension()

@@ -23,7 +23,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _checks() -> Iterator[tuple[str, object]]:
-    from graphtrace.native import build, loader, target
+    from graphtrace.runtime.native import build, loader, target
 
     yield "graphtrace", __version__
     yield "Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"

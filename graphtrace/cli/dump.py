@@ -17,8 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     """Asks through a file, not a signal, which would kill a process that has taken over the pid."""
-    from graphtrace.files import replacing
-    from graphtrace.watcher import directory
+    from graphtrace.model.files import replacing
+    from graphtrace.supervisor import directory
 
     folder = arguments.directory
     waiting = {s["stem"]: s for s in directory.statuses(folder)[0] if directory.is_running(s)}

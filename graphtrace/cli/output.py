@@ -36,7 +36,7 @@ def write_report(report: "Report", arguments: argparse.Namespace) -> None:
 
 
 def write(content: bytes, path: Path | None) -> None:
-    from graphtrace.files import replacing
+    from graphtrace.model.files import replacing
 
     if path is None:
         sys.stdout.buffer.write(content)

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     from graphtrace.reports import memory_viz
-    from graphtrace.watcher import merge
+    from graphtrace.supervisor import merge
 
     path, target = arguments.path, arguments.output
     if target and target.exists() and target.samefile(path):
@@ -39,7 +39,7 @@ def main(arguments: argparse.Namespace) -> int:
 def open_snapshot(path: Path) -> "Snapshot":
     """Of a directory, the last capture of its lowest rank."""
     from graphtrace.inspection import load
-    from graphtrace.watcher import directory, merge
+    from graphtrace.supervisor import directory, merge
 
     if not path.is_dir():
         return load(path)

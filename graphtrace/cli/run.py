@@ -9,7 +9,7 @@ from graphtrace.cli import script
 from graphtrace.reports.style import printable, wants_colour
 
 if TYPE_CHECKING:
-    from graphtrace.analysis.finding import Finding
+    from graphtrace.model.finding import Finding
     from graphtrace.watcher.watcher import Watcher
 
 HELP = "run a script, and report what holds its memory"

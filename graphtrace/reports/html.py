@@ -8,8 +8,8 @@ import zlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from graphtrace import units
 from graphtrace.errors import GraphtraceError
+from graphtrace.model import units
 from graphtrace.reports import wording
 from graphtrace.reports.style import location, printable
 

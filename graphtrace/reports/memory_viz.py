@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from graphtrace.analysis.autograd import Tables
+from graphtrace.explain.autograd import Tables
 
 
 def render(tables: Tables) -> bytes:

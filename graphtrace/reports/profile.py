@@ -4,12 +4,12 @@ import html
 from dataclasses import dataclass
 from typing import Any
 
-from graphtrace import units
-from graphtrace.analysis.finding import Finding
-from graphtrace.analysis.peak.tables import fold_layers
+from graphtrace.model import units
+from graphtrace.model.finding import Finding
+from graphtrace.model.table import Table
+from graphtrace.peak.tables import fold_layers
 from graphtrace.reports import wording
 from graphtrace.reports.style import Page, location
-from graphtrace.reports.table import Table
 
 Rows = list[dict[str, Any]]
 MOST_ROWS = 6

@@ -4,11 +4,11 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from graphtrace.analysis import breakdown
-from graphtrace.analysis.diagnosis import Diagnosis, largest_first
-from graphtrace.analysis.finding import Finding
+from graphtrace.explain import breakdown
+from graphtrace.explain.diagnosis import Diagnosis, largest_first
+from graphtrace.model.finding import Finding
+from graphtrace.model.table import Table
 from graphtrace.reports import html, text, wording
-from graphtrace.reports.table import Table
 
 FORMAT, VERSION = "graphtrace-report", 1
 MOST_HOLDERS = 200

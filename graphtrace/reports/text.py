@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from graphtrace import units
-from graphtrace.analysis.finding import Finding
+from graphtrace.model import units
+from graphtrace.model.finding import Finding
 from graphtrace.reports import wording
 from graphtrace.reports.style import Page, location, printable
 

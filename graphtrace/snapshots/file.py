@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from graphtrace.errors import FileFormatError
-from graphtrace.files import replacing
+from graphtrace.model.files import replacing
 from graphtrace.snapshots.heap import TABLES, Heap, Moment
 from graphtrace.snapshots.schema import PHASES, Array, Author, Kind, Link, Sight
-from graphtrace.snapshots.sources import Sources
+from graphtrace.source.sources import Sources
 
 FORMAT, VERSION = "graphtrace-snapshot", 1
 HEADER = "header.json"

@@ -17,7 +17,7 @@ from graphtrace.snapshots.schema import (
     Vertices,
 )
 from graphtrace.snapshots.sites import Sites
-from graphtrace.snapshots.sources import Sources
+from graphtrace.source.sources import Sources
 
 TABLES = {
     "vertices": Vertices,

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from graphtrace.native.loader import extension
+from graphtrace.runtime.native.loader import extension
 
 HEADROOM = 256 << 20
 RANK_VARIABLES = (

@@ -8,17 +8,17 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
-from graphtrace.analysis.diagnosis import Diagnosis
-from graphtrace.analysis.finding import Finding
-from graphtrace.analysis.ledger import Ledger
-from graphtrace.live import tracing
-from graphtrace.live.capture import capture
-from graphtrace.live.columns import device_name
-from graphtrace.native.loader import extension
+from graphtrace.explain.diagnosis import Diagnosis
+from graphtrace.heap.ledger import Ledger
+from graphtrace.model.finding import Finding
 from graphtrace.reports.report import Report
+from graphtrace.runtime import tracing
+from graphtrace.runtime.capture import capture
+from graphtrace.runtime.columns import device_name
+from graphtrace.runtime.native.loader import extension
 from graphtrace.snapshots.heap import NODE_WEIGHT
+from graphtrace.supervisor.merge import measured
 from graphtrace.watcher import machine, out_of_memory, verdicts
-from graphtrace.watcher.merge import measured
 from graphtrace.watcher.trigger import Budget, Trigger
 
 TICK_SECONDS, STEPPED_TICK_SECONDS = 0.1, 0.5

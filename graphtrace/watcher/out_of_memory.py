@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphtrace.analysis import breakdown
-from graphtrace.analysis.diagnosis import Diagnosis, finding_of
-from graphtrace.analysis.finding import Finding
-from graphtrace.analysis.tree import Entry
-from graphtrace.live.capture import causes
-from graphtrace.native.loader import extension
+from graphtrace.explain import breakdown
+from graphtrace.explain.diagnosis import Diagnosis, finding_of
+from graphtrace.heap.tree import Entry
+from graphtrace.model.finding import Finding
+from graphtrace.runtime.capture import causes
+from graphtrace.runtime.native.loader import extension
 from graphtrace.snapshots.heap import Heap
 from graphtrace.snapshots.schema import Author, Flag
 from graphtrace.watcher.verdicts import is_recent_in_allocations

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from graphtrace.analysis.diagnosis import Diagnosis, Grown
-from graphtrace.analysis.finding import Finding
-from graphtrace.analysis.ledger import Growth, Ledger
+from graphtrace.explain.diagnosis import Diagnosis, Grown
+from graphtrace.heap.ledger import Growth, Ledger
+from graphtrace.model.finding import Finding
 from graphtrace.snapshots.schema import Array, Author, Flag, Kind
 
 SHORTEST_HALF_STEPS = 16

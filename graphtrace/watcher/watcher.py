@@ -13,17 +13,18 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, ClassVar
 
-from graphtrace.analysis import breakdown
-from graphtrace.analysis.diagnosis import Diagnosis
-from graphtrace.analysis.finding import Finding
 from graphtrace.errors import BuildError
-from graphtrace.live.columns import read_sites
-from graphtrace.native.loader import extension
+from graphtrace.explain import breakdown
+from graphtrace.explain.diagnosis import Diagnosis
+from graphtrace.model.finding import Finding
 from graphtrace.reports import text
 from graphtrace.reports.report import Report
+from graphtrace.runtime.columns import read_sites
+from graphtrace.runtime.native.loader import extension
 from graphtrace.snapshots import file as snapshot_file
-from graphtrace.snapshots.sources import Sources
-from graphtrace.watcher import directory, machine, out_of_memory
+from graphtrace.source.sources import Sources
+from graphtrace.supervisor import directory
+from graphtrace.watcher import machine, out_of_memory
 from graphtrace.watcher.monitor import Monitor
 
 logger = logging.getLogger("graphtrace")

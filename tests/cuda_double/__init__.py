@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from graphtrace.native import build, target
+from graphtrace.runtime.native import build, target
 
 SOURCE = Path(__file__).with_name("runtime.cpp")
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import graphtrace
 from benchmarks.processes import in_new_process
 from benchmarks.scoring import imported
-from graphtrace.native.loader import extension
+from graphtrace.runtime.native.loader import extension
 
 ROOT = Path(__file__).parents[2]
 KIB, MIB = 1 << 10, 1 << 20

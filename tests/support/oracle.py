@@ -1,8 +1,8 @@
 from collections import Counter
 
 import graphtrace
-from graphtrace.live.columns import read_sites
-from graphtrace.native.loader import extension
+from graphtrace.runtime.columns import read_sites
+from graphtrace.runtime.native.loader import extension
 from graphtrace.snapshots.schema import Event
 
 

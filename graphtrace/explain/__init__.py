@@ -1,0 +1,1 @@
+"""Turns holdings into findings: the chain, the lines, and the advice."""

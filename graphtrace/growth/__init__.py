@@ -1,0 +1,1 @@
+"""Whether growth is a leak: the evidence, the judge, and the ignore rules."""

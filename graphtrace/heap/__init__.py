@@ -1,0 +1,1 @@
+"""Paths, patterns, ownership and freeing in one captured heap."""

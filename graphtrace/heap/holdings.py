@@ -1,0 +1,177 @@
+"""A holding is a set of references, with exactly what is freed when they go."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from graphtrace.heap import freeing, graph
+from graphtrace.heap.ownership import Ownership, Share
+from graphtrace.heap.paths import ANY_ITEM, INDEX, Paths
+from graphtrace.heap.patterns import RESTART, Pattern, Patterns
+from graphtrace.heap.tree import Entry
+from graphtrace.snapshots.schema import Array, Author, Kind, Link
+
+MOST_BREAKERS = 2000
+
+
+@dataclass
+class Holding:
+    paths: list[str]
+    edges: Array  # of the first path
+    identity: str  # the first path's pattern
+    freed: Array
+    vertices: Array  # all that it answers for, including what others also hold
+    patterns: list[Pattern] = field(default_factory=list)
+    shared_with: list[str] = field(default_factory=list)
+    exact: bool = True
+    subject: int | None = None  # the vertex that why() was asked about
+
+    @property
+    def texts(self) -> list[str]:
+        return [pattern.text for pattern in self.patterns]
+
+
+class Holdings:
+    def __init__(self, ownership: Ownership) -> None:
+        self.ownership, self.tree, self.heap = ownership, ownership.tree, ownership.heap
+        self.paths = ownership.patterns.paths
+        self._paths: dict[int, str] = {}
+        self.all = [self._holding(share) for share in ownership.shares()]
+
+    def path_of(self, anchor: int) -> str:
+        if anchor not in self._paths:
+            self._paths[anchor] = "".join(self.paths.tokens(self.ownership.edges_of(anchor)))
+        return self._paths[anchor]
+
+    def pinning(self, group: int) -> list[str]:
+        return list(dict.fromkeys(map(self.path_of, self.ownership.owners_of(group))))
+
+    def _holding(self, share: Share) -> Holding:
+        ownership = self.ownership
+        patterns = [ownership.anchors[anchor] for anchor in share.anchors]
+        vertices = ownership.below(share.own)
+        holding = Holding(
+            list(dict.fromkeys(map(self.path_of, share.anchors))),
+            ownership.edges_of(share.anchors[0]),
+            patterns[0].text,
+            ownership.in_groups(share.groups),
+            vertices,
+            patterns,
+        )
+        if len(holding.freed) < len(vertices):
+            groups = set(ownership.group_of[vertices[self.heap.weight[vertices] > 0]].tolist())
+            others = {o for group in groups - {*share.groups} for o in ownership.owners_of(group)}
+            others = others.difference(share.anchors)
+            holding.shared_with = sorted({self.path_of(other) for other in sorted(others)[:32]})
+            holding.exact = not any(map(ownership.is_native, others))
+        holding.exact &= self.heap.moment.settled
+
+        if self.tree.entry_of(patterns[0].edge) in (Entry.STUCK_CYCLE, Entry.GARBAGE):
+            return holding
+        stuck = ownership.stuck_edges
+        stuck = stuck[np.isin(ownership.group_of[self.tree.target[stuck]], share.groups)]
+        if len(stuck):
+            add_breakers(self.paths, holding, stuck)
+            self._lead_with_breaker(holding, len(share.anchors))
+        if len(stuck) or any(map(self._names_more, share.anchors)):
+            holding.freed = freed_by(self.paths, holding.paths)
+        return holding
+
+    def _lead_with_breaker(self, holding: Holding, first_breaker: int) -> None:
+        """If breaking the cycle alone frees most of the memory, that is the change to make."""
+        for path in holding.paths[first_breaker:][:1]:
+            edges = self.paths.resolve(path)
+            weight = self.heap.weight
+            if 2 * weight[self.tree.freed(edges)].sum() > weight[holding.vertices].sum():
+                holding.paths, holding.edges = list(dict.fromkeys([path, *holding.paths])), edges
+
+    def _names_more(self, anchor: int) -> bool:
+        """A wildcard or a function's name can also match references that have a better name."""
+        path, pattern = self.path_of(anchor), self.ownership.anchors[anchor]
+        if "*" not in path.removesuffix(ANY_ITEM) and "()" not in path and pattern.link != RESTART:
+            return False
+        return len(self.paths.resolve(path)) != len(self.ownership.edges_of(anchor))
+
+
+def freed_by(paths: Paths, texts: list[str]) -> Array:
+    return paths.tree.freed(np.concatenate([np.zeros(0, np.int64), *map(paths.resolve, texts)]))
+
+
+def add_breakers(paths: Paths, holding: Holding, stuck: Array) -> None:
+    """Adds the references that break the `stuck` cycles, choosing those that Python can assign."""
+    tree, heap = paths.tree, paths.heap
+    while len(stuck):
+        link, is_cell = tree.link[stuck], paths.is_cell[tree.source[stuck]]
+        preferences = (
+            (link == Link.ATTRIBUTE) & (tree.label[stuck] == heap.string_id("grad")),
+            is_cell & (heap.vertices.author[tree.source[stuck]] == Author.USER),
+            link == Link.ATTRIBUTE,
+            is_cell | (link <= Link.DICT_KEY),
+            (link == Link.SAVED) | (link == Link.INNER),
+            link >= 0,
+        )
+        chosen = next(choice for choice in preferences if choice.any())
+        edges = stuck[chosen][:MOST_BREAKERS]
+        alike: dict[str, list[int]] = {}
+        for at in range(len(edges)):
+            tokens = paths.tokens(edges[at : at + 1])
+            shape = "".join(ANY_ITEM if INDEX.fullmatch(token) else token for token in tokens)
+            alike.setdefault(shape, []).append(edges.item(at))
+        for shape, same in alike.items():
+            text = "".join(paths.tokens(np.array(same))) if len(same) == 1 else shape
+            # A function's name or a wildcard may also match another holding's references.
+            is_ours = np.isin(tree.source[paths.resolve(text)], holding.vertices).all()
+            holding.paths += [text] if is_ours else list(map(paths.numbered, same))
+        stuck = freeing.cycles(heap, stuck[~chosen])[2]
+    holding.paths = list(dict.fromkeys(holding.paths))
+
+
+def holding_of(patterns: Patterns, subject: int) -> Holding:
+    """The last named references on every way to one vertex."""
+    paths, tree, heap = patterns.paths, patterns.tree, patterns.heap
+    only_subject = np.arange(len(heap)) == subject
+    has_name = graph.padded(~tree.is_below(only_subject), True) & (patterns.of_vertex >= 0)
+    is_torchs = np.isin(heap.vertices.kind, (Kind.NODE, Kind.STORAGE, Kind.BLOCK))
+    has_name &= ~graph.padded(is_torchs, False)
+    is_garbage = graph.padded(tree.is_garbage & ~tree.is_garbage[subject], False)
+    is_ours = (heap.vertices.kind == Kind.FRAME) & (heap.vertices.author == Author.OURSELVES)
+    counts = ~is_garbage[tree.source] & ~graph.padded(is_ours, False)[tree.source]
+    is_named = has_name[tree.source] & ~paths.is_silent
+    is_named &= (tree.link < Link.GRAD_FN) | (tree.link == Link.ENTRY)
+
+    unnamed = counts & ~is_named
+    inside = graph.reachable(
+        len(heap), tree.target[unnamed], tree.source[unnamed], np.array([subject])
+    )
+    edges = np.flatnonzero(
+        counts & is_named & inside[tree.target] & ~graph.padded(inside, False)[tree.source]
+    )
+    if not len(edges):  # only the call to why() holds it
+        edges = tree.parent_edge[subject : subject + 1]
+    edges = edges[
+        np.argsort(
+            tree.distance[tree.target[edges]] + tree.distance[tree.source[edges]], kind="stable"
+        )
+    ]
+    ids = patterns.of_edges(edges)
+    groups = graph.Groups(ids, len(patterns.all))
+    order = list(dict.fromkeys(ids.tolist()))
+    texts = ["".join(paths.tokens(edges[groups.of([at])])) for at in order]
+    holding = Holding(
+        texts,
+        edges[ids == ids[0]],
+        patterns.all[order[0]].text,
+        edges[:0],
+        edges[:0],
+        subject=subject,
+    )
+    if tree.entry_of(int(edges[0])) not in (Entry.STUCK_CYCLE, Entry.GARBAGE):
+        inner = np.flatnonzero(inside[heap.edges.source] & inside[heap.edges.target])
+        holding.vertices = np.flatnonzero(inside)
+        add_breakers(paths, holding, freeing.cycles(heap, inner)[2])
+    ours = np.flatnonzero(graph.padded(is_ours, False)[tree.source] & (tree.target == subject))
+    holding.vertices = holding.freed = tree.freed(
+        np.concatenate([ours, *map(paths.resolve, holding.paths)])
+    )
+    holding.exact = heap.moment.settled and not heap.vertices.unseen[inside].any()
+    return holding

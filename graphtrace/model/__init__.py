@@ -1,0 +1,1 @@
+"""Typed records, and what every other package may use. It imports none of them."""

@@ -1,0 +1,1 @@
+"""All that runs in the job: the only caller of the extension, and its build."""
