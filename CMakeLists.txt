@@ -30,14 +30,19 @@ add_library(extension MODULE
   csrc/trace/torch_hooks.cpp
   csrc/module.cpp
   csrc/trace/cuda_hooks.cpp
+  csrc/trace/reads.cpp
   csrc/capture/buffers.cpp
   csrc/capture/capture.cpp
+  csrc/capture/circumstances.cpp
+  csrc/capture/copy.cpp
   csrc/capture/edge_names.cpp
+  csrc/capture/here.cpp
+  csrc/capture/module_paths.cpp
+  csrc/capture/public_names.cpp
   csrc/capture/other_threads.cpp
   csrc/capture/python_objects.cpp
   csrc/capture/python_types.cpp
   csrc/compat/python.cpp
-  csrc/trace/alarms.cpp
   csrc/trace/elf.cpp
   csrc/trace/event_log.cpp
   csrc/trace/native_stack.cpp
@@ -45,7 +50,14 @@ add_library(extension MODULE
   csrc/trace/sites.cpp
   csrc/trace/steps.cpp
   csrc/trace/tags.cpp
-  csrc/trace/tracer.cpp)
+  csrc/trace/tracer.cpp
+  csrc/watch/agent.cpp
+  csrc/watch/captures.cpp
+  csrc/watch/endings.cpp
+  csrc/watch/facts.cpp
+  csrc/watch/frames.cpp
+  csrc/watch/links.cpp
+  csrc/watch/watch.cpp)
 set_target_properties(extension PROPERTIES PREFIX "")
 
 target_include_directories(extension PRIVATE csrc)
@@ -56,7 +68,7 @@ target_link_directories(extension PRIVATE "${TORCH_DIR}/lib")
 target_link_libraries(extension PRIVATE c10 torch_cpu torch_python ${CMAKE_DL_LIBS})
 
 # These read torch's private fields, whose accessors have side effects.
-set_property(SOURCE csrc/capture/torch_objects.cpp csrc/trace/torch_hooks.cpp
+set_property(SOURCE csrc/capture/torch_objects.cpp csrc/trace/torch_hooks.cpp csrc/trace/reads.cpp
              APPEND PROPERTY COMPILE_OPTIONS -fno-access-control)
 set_property(SOURCE saved_fields.cpp APPEND PROPERTY COMPILE_OPTIONS -O0 -Wno-invalid-offsetof)
 set_property(SOURCE csrc/module.cpp APPEND PROPERTY COMPILE_OPTIONS -O1)

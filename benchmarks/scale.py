@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from graphtrace.watcher.machine import resident_bytes
 
 import graphtrace
 from graphtrace.reports import memory_viz
 from graphtrace.runtime.native.loader import extension
-from graphtrace.watcher.machine import resident_bytes
 
 
 def seconds(function: Callable[[], object], repeats: int = 3) -> float:

@@ -1,186 +1,134 @@
 // The Python bindings. graphtrace/runtime/native/extension.pyi describes them.
-#include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <malloc.h>
-
-#include <span>
-
-#include "capture/capture.h"
-#include "capture/other_threads.h"
+#include "capture/here.h"
+#include "capture/module_paths.h"
+#include "capture/public_names.h"
 #include "capture/torch_objects.h"
-#include "compat/python.h"
-#include "trace/alarms.h"
 #include "trace/event_log.h"
+#include "trace/reads.h"
+#include "trace/sites.h"
 #include "trace/steps.h"
 #include "trace/torch_hooks.h"
+#include "watch/watch.h"
 
 namespace py = pybind11;
-using namespace pybind11::literals;
 
 namespace graphtrace {
 namespace {
 
-auto& classes = *new KnownClasses;
-
-// Rows to named NumPy columns.
-template <class Row>
-class Columns {
- public:
-  template <class Allocator>
-  explicit Columns(const std::vector<Row, Allocator>& rows) : rows_(rows) {}
-
-  template <class Field>
-  Columns& operator()(const char* name, Field Row::* field) {
-    // Ids become signed, so that kNone reads as -1.
-    const char* dtype = std::is_same_v<Field, bool> ? "?"
-                        : sizeof(Field) == 1        ? "u1"
-                        : sizeof(Field) == 2        ? "i2"
-                        : sizeof(Field) == 4        ? "i4"
-                                                    : "i8";
-    py::array column(py::dtype(dtype), static_cast<py::ssize_t>(rows_.size()));
-    auto* out = static_cast<Field*>(column.mutable_data());
-    for (const Row& row : rows_) *out++ = row.*field;
-    table[name] = column;
-    return *this;
-  }
-
-  py::dict table;
-
- private:
-  std::span<const Row> rows_;
-};
-
-py::dict columns_of(const Tags& tags) {
-  py::list strings;
-  for (const std::string& text : tags.strings.all())
-    strings.append(py::reinterpret_steal<py::str>(
-        PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "surrogatepass")));
-  // clang-format off
-  return py::dict(
-      "strings"_a = strings,
-      "frames"_a = Columns(tags.frames)("file", &FrameRow::file)("function", &FrameRow::function)
-          ("line", &FrameRow::line)("author", &FrameRow::author).table,
-      "sites"_a = Columns(tags.sites)("first_frame", &SiteRow::first_frame)("depth", &SiteRow::depth)
-          ("op", &SiteRow::op)("landmark", &SiteRow::landmark)
-          ("module_class", &SiteRow::module_class)("module_address", &SiteRow::module)
-          ("module_type", &SiteRow::module_type)("forward", &SiteRow::forward)
-          ("shrank", &SiteRow::shrank)("backpropagated", &SiteRow::backpropagated)
-          ("live_bytes", &SiteRow::live_bytes)("device", &SiteRow::device)
-          ("phase", &SiteRow::phase).table);
-  // clang-format on
+py::bytes capture_message(bool list_cuda_blocks, uintptr_t subject, const py::list& ended_frames) {
+  return capture_here({.ended_frames = frames_inside(ended_frames.ptr()),
+                       .subject = reinterpret_cast<PyObject*>(subject)},
+                      list_cuda_blocks);
 }
 
-py::dict capture_columns(bool list_cuda_blocks, uintptr_t subject, const py::list& ended_frames) {
-  Request request{list_cuda_blocks, reinterpret_cast<PyObject*>(subject), {}};
-  for (py::handle frame : ended_frames)
-    if (python::Frame* inside = python::frame_inside(frame.ptr()))
-      request.ended_frames.push_back(inside);
-  if (python::Frame* exiting = alarms::exiting_frame) request.ended_frames.push_back(exiting);
-  Heap heap;
-  capture(heap, classes, request);
-  py::dict result = columns_of(heap.tags);
-  // clang-format off
-  result["vertices"] = Columns(heap.vertices)("kind", &Vertex::kind)("flags", &Vertex::flags)
-      ("type", &Vertex::type)("name", &Vertex::name)("author", &Vertex::author)
-      ("address", &Vertex::address)("unseen", &Vertex::unseen).table;
-  result["edges"] = Columns(heap.edges)("source", &Edge::source)("target", &Edge::target)
-      ("link", &Edge::link)("label", &Edge::label)("sight", &Edge::sight).table;
-  result["tensors"] = Columns(heap.tensors)("vertex", &TensorRow::vertex)
-      ("buffer", &TensorRow::buffer)("shape", &TensorRow::shape)("dtype", &TensorRow::dtype)
-      ("used", &TensorRow::used).table;
-  result["nodes"] = Columns(heap.nodes)("vertex", &NodeRow::vertex)("key", &NodeRow::key)
-      ("site", &NodeRow::site)("step", &NodeRow::step).table;
-  result["buffers"] = Columns(heap.buffers)("vertex", &BufferRow::vertex)("size", &BufferRow::size)
-      ("device", &BufferRow::device)("address", &BufferRow::address)("site", &BufferRow::site)
-      ("step", &BufferRow::step)("node", &BufferRow::node)("clock", &BufferRow::clock)
-      ("awaiting_stream", &BufferRow::awaiting_stream).table;
-  // clang-format on
-  result["settled"] = heap.settled;
-  return result;
-}
-
-py::object tag_columns(py::handle tensor) {
-  if (!PyType_IsSubtype(Py_TYPE(tensor.ptr()), classes.tensor))
+py::bytes tag_message(py::handle tensor) {
+  if (!PyType_IsSubtype(Py_TYPE(tensor.ptr()), known_classes.tensor))
     throw py::type_error(std::string("expected a tensor, not ") + Py_TYPE(tensor.ptr())->tp_name);
   Tags tags;
   const std::optional<BlockRow> block = tags.block_at(tensor_data(tensor.ptr()));
-  if (!block || block->site < 0) return py::none();
-  return py::make_tuple(columns_of(tags), block->site, block->step, block->node);
+  if (!block || block->site < 0 || !block->size) return "";
+  Wire wire;
+  tags.write(wire);
+  return wire.number("site", block->site).number("step", block->step).number("node", block->node).end();
 }
 
-py::dict live_site_columns() {
+py::bytes live_sites_message() {
   Tags tags;
   tags.add_live_sites();
-  return columns_of(tags);
+  Wire wire;
+  tags.write(wire);
+  return wire.end();
 }
 
-py::dict stop_log() {
+py::bytes module_paths_message() {
+  Wire wire;
+  {
+    Locked locked(tracer_lock);
+    wire.number("newest_site", Site::all ? Site::all->serial : 0);
+  }
+  write(wire, module_paths(tracked_objects(), known_classes.module));
+  return wire.end();
+}
+
+py::bytes stop_log() {
   using event_log::Event;
   hooks::follow_backward(false);
   const std::unique_ptr<event_log::Log> log = event_log::stop();
   if (!log) throw std::runtime_error("no event log is running");
-  py::dict result = columns_of(log->tags);
+  Wire wire;
+  log->tags.write(wire);
   // clang-format off
-  result["events"] = Columns(log->events)("kind", &Event::kind)("device", &Event::device)
+  wire.table("events", log->events)("kind", &Event::kind)("device", &Event::device)
       ("site", &Event::site)("shape", &Event::shape)("dtype", &Event::dtype)
-      ("address", &Event::address)("size", &Event::size)("node", &Event::node).table;
+      ("address", &Event::address)("size", &Event::size)("node", &Event::node);
   // clang-format on
-  result["overflowed"] = log->overflowed;
-  return result;
+  return wire.number("overflowed", log->overflowed).end();
 }
 
 PyTypeObject* kept_type(py::handle type) {
-  return reinterpret_cast<PyTypeObject*>(type.inc_ref().ptr());
+  return type.is_none() ? nullptr : reinterpret_cast<PyTypeObject*>(type.inc_ref().ptr());
 }
 
 void configure(const py::dict& types, const py::list& script_handles, py::handle module_call,
-               py::handle set_eval_frame, const std::vector<std::pair<std::string, int>>& authors) {
-  classes = {
-      kept_type(types["tensor"]),    kept_type(types["parameter"]),    kept_type(types["storage"]),
-      kept_type(types["context"]),   kept_type(types["module"]),       kept_type(types["array"]),
-      kept_type(types["deque"]),     kept_type(types["lru_cache"]),    kept_type(types["local"]),
-      kept_type(types["optimizer"]), kept_type(types["saved_tensor"]), {}};
-  for (py::handle type : script_handles) classes.script_handles.push_back(kept_type(type));
+               const std::vector<std::pair<std::string, int>>& authors, std::unordered_map<std::string, std::string> ops) {
+  op_names = std::move(ops);
+  const auto type = [&](const char* name) { return kept_type(types[name]); };
+  known_classes = {type("tensor"), type("parameter"), type("storage"), type("context"),
+                   type("module"), type("array"), type("deque"), type("lru_cache"), type("local"),
+                   type("optimizer"), type("saved_tensor"), type("queue"), type("profiler"),
+                   type("work"), {}};
+  for (py::handle each : script_handles) known_classes.script_handles.push_back(kept_type(each));
   for (const auto& [prefix, author] : authors)
     author_rules.emplace_back(prefix, static_cast<Author>(author));
-  alarms::WithoutDynamo::set_eval_frame = set_eval_frame.inc_ref().ptr();
-  install_python_stacks(module_call.ptr());
-  count_tensor_destructors(classes.tensor);
+  install_python_stacks(module_call.ptr(), PublicNames::outlive);
+  count_tensor_destructors(known_classes.tensor);
 }
 
-py::list live_instances(const py::tuple& bases) {
-  std::vector<PyObject*> objects = tracked_objects();
-  for (PyObject* object : python::frozen_objects()) objects.push_back(object);
-  HashMap<bool> wanted;
-  // Filled before any Python object is made, which could start a collection.
-  std::vector<py::object> found;
-  for (PyObject* object : objects) {
-    const bool* known = wanted.find(address_of(Py_TYPE(object)));
-    if (!known) {
-      bool& answer = wanted[address_of(Py_TYPE(object))];
-      for (py::handle base : bases)
-        answer |= PyType_IsSubtype(Py_TYPE(object), reinterpret_cast<PyTypeObject*>(base.ptr()));
-      known = &answer;
-    }
-    if (*known) found.push_back(py::reinterpret_borrow<py::object>(object));
-  }
-  return py::cast(found);
+void bind_tracing(py::module_& module) {
+  module.def("install", hooks::install);
+  module.def("attach_to_cuda", hooks::attach_to_cuda);
+  module.def("check_cuda", [] { hooks::cuda_blocks(); });
+  module.def("start", tracer::start);
+  module.def("stop", [] {
+    tracer::stop();
+    reads::sample(0);
+  });
+  module.def("set_deep", hooks::follow_ops);
+  module.def("sample_reads", reads::sample);
+  module.def("optimizer_hook", [](py::handle traced_call) {
+    PyObject* hook = steps::optimizer_hook(traced_call.ptr());
+    if (!hook) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(hook);
+  });
+  module.def("count_optimizers", steps::count_optimizers);
+  module.def("listen_to_steps", [](py::handle listener) { steps::listen(listener.ptr()); });
+  module.def("step", [] {
+    if (!steps::mark()) throw py::error_already_set();
+  });
+  module.def("step_quietly", [] { tracer::step(); });
+  module.def("live_bytes", [] { return tracer::counters().live; });
+  module.def("start_log", [] {
+    event_log::start();
+    hooks::follow_backward(true);
+  });
+  module.def("log_position", event_log::position);
+  module.def("stop_log", stop_log);
 }
 
-py::tuple as_tuple(const tracer::Sample& sample) {
-  return py::make_tuple(sample.time, sample.step, sample.live, sample.floor, sample.peak);
-}
-
-int64_t untraced_malloc_bytes() {
-#if __GLIBC_PREREQ(2, 33)
-  const struct mallinfo2 info = mallinfo2();
-  const auto used = static_cast<int64_t>(info.uordblks + info.hblkhd);
-  return std::max<int64_t>(used - tracer::counters().live_on_cpu, 0);
-#else
-  return 0;
-#endif
+void bind_watching(py::module_& module) {
+  module.def("attach", [](std::string address, std::string token, uid_t owner) {
+    watch::attach({std::move(address), std::move(token), owner});
+  });
+  module.def("listen_for_news", [](py::handle listener) { watch::listen(listener.ptr()); });
+  module.def("end", [](const std::string& address, int ending, Device device, py::list frames) {
+    watch::end(address, static_cast<captures::Ending>(ending), device, frames_inside(frames.ptr()));
+  });
+  module.def("hand_over", watch::hand_over);
+  module.def("pause_watching", watch::set_paused);
+  module.def("set_cuda_note", watch::set_cuda_note);
 }
 
 }  // namespace
@@ -192,53 +140,12 @@ PYBIND11_MODULE(extension, module) {
   module.def("learn_storage_slices", [](py::handle whole, py::handle slice) {
     learn_storage_slices(whole.ptr(), slice.ptr());
   });
-  module.def("author_of", [](std::string_view file) { return static_cast<int>(author_of(file)); });
-  module.def("install", hooks::install);
-  module.def("attach_to_cuda", hooks::attach_to_cuda);
-  module.def("check_cuda", [] { hooks::cuda_blocks(); });
-  module.def("start", tracer::start);
-  module.def("stop", tracer::stop);
-  module.def("is_on", tracer::is_on);
-  module.def("set_deep", hooks::follow_ops);
-  module.def("listen_to_steps", [](py::handle on_step, py::handle on_optimizer) {
-    steps::listen(on_step.ptr(), on_optimizer.ptr());
-    return py::reinterpret_steal<py::object>(steps::optimizer_hook());
-  });
-  module.def("follow_optimizer", steps::follow_optimizer);
-  module.def("wake", steps::wake);
-  module.def("step", [] {
-    if (!steps::mark()) throw py::error_already_set();
-  });
-  module.def("step_quietly", [] { tracer::step(); });
-  module.def("sample", [] { return as_tuple(tracer::sample()); });
-  module.def("timeline", [] {
-    py::list points;
-    for (const tracer::Sample& sample : tracer::timeline()) points.append(as_tuple(sample));
-    return points;
-  });
-  module.def("counters", [] {
-    const tracer::Counters now = tracer::counters();
-    return py::make_tuple(now.step, now.live, now.clock, now.last_backward);
-  });
-  module.def("untraced_malloc_bytes", untraced_malloc_bytes,
-             py::call_guard<py::gil_scoped_release>());
-  module.def("tag", tag_columns);
-  module.def("live_sites", live_site_columns);
-  module.def("capture", capture_columns);
-  module.def("live_instances", live_instances);
+  module.def("tag", tag_message);
+  module.def("live_sites", live_sites_message);
+  module.def("module_paths", module_paths_message);
+  module.def("capture", capture_message);
   module.def("data_address",
              [](py::handle tensor) { return address_of(tensor_data(tensor.ptr())); });
-  module.def("start_log", [] {
-    event_log::start();
-    hooks::follow_backward(true);
-  });
-  module.def("log_position", event_log::position);
-  module.def("stop_log", stop_log);
-  module.def("listen",
-             [](py::handle listener, bool pile_ups) { alarms::listen(listener.ptr(), pile_ups); });
-  module.def("take_pile_up", [] {
-    const alarms::PileUp pile = alarms::take_pile_up();
-    return py::make_tuple(pile.alarms, pile.born);
-  });
-  module.def("watch_frame_exit", alarms::watch_frame_exit);
+  bind_tracing(module);
+  bind_watching(module);
 }

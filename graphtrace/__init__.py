@@ -7,14 +7,15 @@ from graphtrace.errors import BuildError, FileFormatError, GraphtraceError, Unkn
 
 if TYPE_CHECKING:
     from graphtrace.inspection import Snapshot, load, snapshot
-    from graphtrace.leaks import find_leaks
-    from graphtrace.model.finding import Finding
+    from graphtrace.leaks import find_leaks, find_leaks_async
     from graphtrace.profiling import profile
+    from graphtrace.reports.finding import Finding
     from graphtrace.reports.profile import Profile
     from graphtrace.reports.report import Report
-    from graphtrace.runtime.tracing import start, step, stop, tag, trace
+    from graphtrace.runtime.capture import tag
+    from graphtrace.runtime.tracing import start, step, stop, trace
     from graphtrace.snapshots.sites import Tag
-    from graphtrace.watcher.watcher import Watcher, watch
+    from graphtrace.watching import Watcher, watch
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "UnknownPathError",
     "Watcher",
     "find_leaks",
+    "find_leaks_async",
     "load",
     "profile",
     "snapshot",
@@ -42,16 +44,17 @@ __all__ = [
 
 # Imported on first use, so that `import graphtrace` loads neither torch nor NumPy.
 _MODULES = {
-    "model.finding": ("Finding",),
+    "reports.finding": ("Finding",),
     "inspection": ("Snapshot", "load", "snapshot"),
     "integrations.ipython": ("load_ipython_extension",),
-    "leaks": ("find_leaks",),
-    "runtime.tracing": ("start", "step", "stop", "tag", "trace"),
+    "leaks": ("find_leaks", "find_leaks_async"),
+    "runtime.tracing": ("start", "step", "stop", "trace"),
+    "runtime.capture": ("tag",),
     "profiling": ("profile",),
     "reports.profile": ("Profile",),
     "reports.report": ("Report",),
     "snapshots.sites": ("Tag",),
-    "watcher.watcher": ("Watcher", "watch"),
+    "watching": ("Watcher", "watch"),
 }
 
 

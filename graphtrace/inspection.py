@@ -1,6 +1,7 @@
 """The Snapshot that users hold: one heap, and every question that can be asked of it."""
 
 import os
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
@@ -9,11 +10,17 @@ import numpy as np
 from graphtrace.errors import GraphtraceError
 from graphtrace.explain.autograd import Allocation, Graph, Saved, Tables
 from graphtrace.explain.diagnosis import Diagnosis
+from graphtrace.growth.history import History
+from graphtrace.growth.ignore import Ignore
+from graphtrace.growth.suspect import Look
 from graphtrace.heap.holdings import freed_by
 from graphtrace.model import units
-from graphtrace.model.finding import Finding
+from graphtrace.model.evidence import Setting
+from graphtrace.model.settings import ignore_rules
 from graphtrace.model.table import Table
+from graphtrace.reports.finding import Finding
 from graphtrace.reports.report import Report
+from graphtrace.runtime import capture
 from graphtrace.snapshots import file
 from graphtrace.snapshots.heap import Heap
 
@@ -28,7 +35,7 @@ class Snapshot:
     @cached_property
     def holders(self) -> Table[Finding]:
         """What holds the memory, largest first."""
-        return Table(self.diagnosis.holders)
+        return Table(map(Finding.of, self.diagnosis.holders))
 
     @cached_property
     def graphs(self) -> Table[Graph]:
@@ -46,10 +53,8 @@ class Snapshot:
     def why(self, subject: object) -> Finding:
         """What keeps this object alive. If the snapshot lacks it, a new capture is taken."""
         diagnosis = self.diagnosis
-        if not diagnosis.heap.sources.readable:
+        if not diagnosis.heap.sources.texts:
             raise GraphtraceError("why() takes live objects, which a loaded snapshot cannot know")
-        from graphtrace.runtime import capture
-
         vertex = capture.vertex_of(diagnosis.heap, subject)
         if vertex is None:
             diagnosis = Diagnosis(capture.capture(subject))
@@ -58,31 +63,33 @@ class Snapshot:
             raise TypeError(
                 f"why() cannot follow references to objects of type {type(subject).__name__}"
             )
-        return diagnosis.why(vertex)
+        return Finding.of(diagnosis.why(vertex))
 
     def freed_by(self, *paths: str) -> int:
         """The bytes freed if exactly these references go and the collector then runs."""
         return int(np.sum(self.diagnosis.heap.size[freed_by(self.diagnosis.paths, list(paths))]))
 
-    def diff(self, earlier: "Snapshot") -> Report:
-        """A report whose leaks are the holders that have grown since `earlier`."""
+    def diff(self, earlier: "Snapshot", ignore: Iterable[str] = ()) -> Report:
+        """A report on the holders that have grown since `earlier`."""
         if not isinstance(earlier, Snapshot):
             raise TypeError(f"diff() takes an earlier Snapshot, not {type(earlier).__name__}")
         before, now = earlier.diagnosis.ledger, self.diagnosis.ledger
-        steps = (now.step or 0) - (before.step or 0)
+        steps = now.step - before.step
         span = (
             units.counted(steps, "step")
             if steps > 0
             else f"{abs(now.time - before.time):.1f} seconds"
         )
-        grown = [each.finding() for each in self.diagnosis.grown([before]) if each.is_leak()]
-        return Report.of(self.diagnosis, grown, span)
+        history = History(Ignore(ignore_rules(ignore)))
+        history.remember(before)
+        history.observe(self.diagnosis, Look(Setting.COMPARED, is_last=True))
+        return Report.of(history.report(self.diagnosis), span)
 
     def report(self) -> Report:
-        return Report.of(self.diagnosis, [], None)
+        return Report.of(self.diagnosis.report())
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        self.report().to_dict()  # reads the source lines that the file must carry
+        self.diagnosis.gather_sources()
         file.write(self.diagnosis.heap, Path(path))
 
     def __repr__(self) -> str:
@@ -94,9 +101,7 @@ class Snapshot:
 
 def snapshot() -> Snapshot:
     """Captures the running process. Without tracing, only the origins are missing."""
-    from graphtrace.runtime.capture import capture
-
-    return Snapshot(capture())
+    return Snapshot(capture.capture())
 
 
 def load(path: str | os.PathLike[str]) -> Snapshot:

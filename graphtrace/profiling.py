@@ -5,14 +5,19 @@ from collections.abc import Callable
 
 from graphtrace.errors import GraphtraceError
 from graphtrace.explain.diagnosis import Diagnosis
-from graphtrace.heap.ledger import Ledger
+from graphtrace.growth.history import History
+from graphtrace.growth.suspect import Look
+from graphtrace.model.evidence import Setting
 from graphtrace.peak.replay import Log
 from graphtrace.peak.summary import explain_peak
+from graphtrace.reports.finding import Finding
 from graphtrace.reports.profile import Profile
 from graphtrace.runtime import tracing
-from graphtrace.runtime.capture import capture
-from graphtrace.runtime.columns import device_name, read_sites
+from graphtrace.runtime.capture import capture, sites_of
+from graphtrace.runtime.errors import is_from_signal_handler
 from graphtrace.runtime.native.loader import extension
+from graphtrace.snapshots.decode import device_name
+from graphtrace.snapshots.wire import Message
 
 
 def profile(step: Callable[[], object], warmup: int = 1, device: object = None) -> Profile:
@@ -47,26 +52,28 @@ class Recording:
     """The log also covers the step before, which is where the blocks that it left were saved."""
 
     def __init__(self) -> None:
-        self._earlier: list[Ledger] = []
+        self._history: History | None = None
         self._before, self._position = Diagnosis(capture()), 0
         extension().start_log()
 
     def begin_step(self) -> None:
-        self._earlier.append(self._before.ledger)
+        self._history = History()
+        self._history.remember(self._before.ledger)
         self._before, self._position = Diagnosis(capture()), extension().log_position()
 
     def finish(self, device: str | None = None, error: BaseException | None = None) -> Profile:
-        columns = extension().stop_log()
-        if columns["overflowed"]:
+        message = Message.of(extension().stop_log())
+        if message.number("overflowed"):
             raise GraphtraceError("this step is too long to profile: the limit is 5 million events")
         after = Diagnosis(capture(error=error))
-        events = columns["events"]
+        events = message.table("events")
         devices = {index: device_name(index) for index in set(events["device"].tolist())}
-        log = Log(events, devices, read_sites(columns), self._position)
+        log = Log(events, devices, sites_of(message), self._position)
         growing = None
-        if self._earlier:
-            grown = after.grown([*self._earlier, self._before.ledger])
-            growing = [each.finding(since=-2) for each in grown if each.is_leak()]
+        if history := self._history:
+            history.remember(self._before.ledger)
+            history.observe(after, Look(Setting.REPEATED, is_last=True))
+            growing = list(map(Finding.of, history.report(after).leaks))
         return Profile(**explain_peak(log, self._before.heap, after, device), growing=growing)
 
 
@@ -80,9 +87,9 @@ class ScriptProfiler:
         self._failure: Exception | None = None
         tracing.start(deep=True)
         tracing.set_step_listener(self._on_step)
-        self._on_step(0, 0)
+        self._on_step(0)
 
-    def _on_step(self, step: int, floor: int) -> int:
+    def _on_step(self, step: int) -> None:
         self._steps = step
         try:
             if step == max(self._chosen - 2, 0):
@@ -92,8 +99,9 @@ class ScriptProfiler:
             elif self._recording and step == self._chosen:
                 self._end(self._recording, None)
         except Exception as error:  # kept for the end, so that the program is not disturbed
+            if is_from_signal_handler(error):
+                raise
             self._failure = error
-        return step + 1
 
     def _end(self, recording: Recording, error: BaseException | None) -> None:
         self._recording = None

@@ -2,23 +2,9 @@
 
 #include <algorithm>
 #include <span>
-#include <stdexcept>
 
 namespace graphtrace {
 namespace {
-
-// Through ndarray's own descriptor, so that a subclass's code does not run.
-int64_t bytes_of(PyTypeObject* ndarray, void* array) {
-  for (const PyGetSetDef* field = ndarray->tp_getset; field->name; ++field) {
-    if (std::string_view(field->name) != "nbytes") continue;
-    PyObject* count = field->get(static_cast<PyObject*>(array), field->closure);
-    if (!count) break;
-    const int64_t bytes = PyLong_AsLongLong(count);
-    Py_DECREF(count);
-    return bytes;
-  }
-  throw std::runtime_error("cannot read the size of a NumPy array");
-}
 
 class Resolver {
  public:
@@ -30,13 +16,14 @@ class Resolver {
   void run(const std::vector<tracer::OldBlock>& cuda_blocks) {
     load_blocks(cuda_blocks);
     for (const TensorRow& tensor : heap_.tensors) bearer_[tensor.vertex] = tensor.buffer;
+    find_dlpack_exporters();
     bool any_shared = false;
     heap_.buffers.reserve(heap_.storages.size());
     for_each_prefetched(
         block_at_, heap_.storages, [&](const Span& span) { any_shared |= !claim(span); },
         [](const Span& span) { return span.address; });
     for (size_t at = 0; at < blocks_.size(); ++at)
-      if (!claimed_[at]) heap_.buffers.push_back(row(kNone, blocks_[at]));
+      if (!claimed_[at] && blocks_[at].size) heap_.buffers.push_back(row(kNone, blocks_[at]));
     if (any_shared) merge_overlaps();
 
     for (BufferRow& buffer : heap_.buffers) {
@@ -68,28 +55,77 @@ class Resolver {
     const int32_t device =
         block.device == kCpu ? cpu_ : heap_.text("cuda:" + std::to_string(block.device));
     return {vertex,        device,     block.site,  block.step,           block.size,
-            block.address, block.node, block.clock, block.awaiting_stream};
+            block.address, block.node, block.clock, block.read, block.awaiting_stream};
+  }
+
+  int64_t bytes_of(void* array) const { return integer_field(ndarray_, array, "nbytes"); }
+
+  // DLPack hides its exporter. A NumPy array at the same address, with a reference that nothing
+  // explains, is the one.
+  void find_dlpack_exporters() {
+    if (std::ranges::none_of(heap_.storages, &Span::from_dlpack)) return;
+    HashMap<Id> array_at;
+    for (Id id = 0; id < heap_.vertices.size(); ++id)
+      if (const Vertex& vertex = heap_.vertices[id]; vertex.kind == Kind::kArray && vertex.unseen > 0)
+        if (const char* data = NumpyArray::of(vertex.object).data) array_at[address_of(data)] = id;
+    for (Span& span : heap_.storages) {
+      const Id* array = span.from_dlpack ? array_at.find(span.address) : nullptr;
+      if (!array || heap_.vertices[*array].unseen <= 0) continue;
+      heap_.connect(span.vertex, span.lender = *array, Link::kPart, heap_.text("array"));
+      span.from_dlpack = false;
+    }
+  }
+
+  // The lender's own span, and who lends that. `part` is what its borrower uses.
+  Span span_of(Id lender, const Span& part) {
+    auto* object = static_cast<PyObject*>(heap_.vertices[lender].object);
+    if (heap_.vertices[lender].kind == Kind::kArray) {
+      const NumpyArray& array = NumpyArray::of(object);
+      const Id base = array.base && !array.owns_data() ? heap_.find(array.base) : kNone;
+      return {lender, base, address_of(array.data), bytes_of(object), cpu_, array.owns_data()};
+    }
+    if (PyBytes_CheckExact(object))
+      return {lender, kNone, address_of(PyBytes_AS_STRING(object)), Py_SIZE(object), cpu_, true};
+    if (PyByteArray_CheckExact(object))
+      return {lender, kNone, address_of(PyByteArray_AS_STRING(object)), Py_SIZE(object), cpu_, true};
+    PyObject* viewed = PyMemoryView_Check(object) ? PyMemoryView_GET_BASE(object) : nullptr;
+    return {lender, viewed ? heap_.find(viewed) : kNone, part.address, part.size, cpu_, false};
+  }
+
+  const BlockRow* lent_block(const Span& span) {
+    constexpr uint64_t kSharedHeader = 64;  // of a mapping whose users are counted
+    for (const uint64_t key : {span.context, span.address, span.address - kSharedHeader})
+      if (const size_t* at = key ? block_at_.find(key) : nullptr; at && !blocks_[*at].size)
+        return &blocks_[*at];
+    return nullptr;
   }
 
   // Returns whether the memory is sure to be no other storage's.
   bool claim(Span span) {
-    for (Id lender = span.lender; lender != kNone;) {
-      const Vertex& vertex = heap_.vertices[lender];
-      if (vertex.kind == Kind::kObject) break;
-      bearer_[span.vertex] = lender;
-      if (bearer_[lender] != kNone || vertex.kind != Kind::kArray) return true;
-      const NumpyArray& array = NumpyArray::of(vertex.object);
-      span = {
-          lender,           kNone, address_of(array.data), bytes_of(ndarray_, vertex.object), cpu_,
-          array.owns_data()};
-      lender = array.base && !array.owns_data() ? heap_.find(array.base) : kNone;
+    const BlockRow* lent = span.exclusive ? nullptr : lent_block(span);
+    if (span.from_dlpack) {  // its exporter is unknown, and may have other names
+      span.lender = add_block(span.address, /*references=*/2);
+      heap_.connect(span.vertex, span.lender, Link::kPart, heap_.text("block"));
+      bearer_[span.vertex] = span.lender;
+      span.vertex = std::exchange(span.lender, kNone);
+    }
+    while (span.lender != kNone) {
+      const Kind kind = heap_.vertices[span.lender].kind;
+      bearer_[span.vertex] = span.lender;
+      if (bearer_[span.lender] != kNone || (kind != Kind::kArray && kind != Kind::kObject))
+        return true;
+      span = span_of(span.lender, span);
     }
     bearer_[span.vertex] = span.vertex;
     const size_t* block = span.exclusive ? block_at_.find(span.address) : nullptr;
-    if (block) claimed_[*block] = true;
-    heap_.buffers.push_back(
-        block ? row(span.vertex, blocks_[*block])
-              : BufferRow{span.vertex, span.device, -1, -1, span.size, span.address, 0, 0, false});
+    if (block && blocks_[*block].size) {
+      claimed_[*block] = true;
+      heap_.buffers.push_back(row(span.vertex, blocks_[*block]));
+    } else {
+      BufferRow& buffer = heap_.buffers.emplace_back(row(span.vertex, lent ? *lent : BlockRow{}));
+      std::tie(buffer.device, buffer.size, buffer.address) =
+          std::tie(span.device, span.size, span.address);
+    }
     return span.exclusive;
   }
 
@@ -128,7 +164,7 @@ class Resolver {
       PyObject* whole = vertex.kind == Kind::kArray ? NumpyArray::of(vertex.object).base : nullptr;
       if (!whole || !PyObject_TypeCheck(whole, ndarray_)) continue;
       Views& views = of_array[address_of(whole)];
-      views.bytes += bytes_of(ndarray_, vertex.object);
+      views.bytes += bytes_of(vertex.object);
       PyObject* owner = NumpyArray::of(whole).base;
       if (++views.count == Py_REFCNT(whole) && owner && Py_REFCNT(owner) == 1)
         used_of_tensor[address_of(owner)] = views.bytes;

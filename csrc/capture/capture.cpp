@@ -4,9 +4,10 @@
 #include <numeric>
 
 #include "capture/buffers.h"
+#include "capture/circumstances.h"
 #include "capture/edge_names.h"
-#include "capture/other_threads.h"
-#include "trace/torch_hooks.h"
+#include "support/clock.h"
+#include "capture/module_paths.h"
 
 namespace graphtrace {
 namespace {
@@ -50,7 +51,7 @@ void compact(Heap& heap, const std::vector<bool>& kept) {
     edge.source = new_id[edge.source];
     edge.target = new_id[edge.target];
   }
-  // Only temporaries and aliases were added out of order.
+  // Only a few edges, such as temporaries and aliases, were added out of order.
   const auto late = std::ranges::is_sorted_until(heap.edges, {}, &Edge::source);
   std::ranges::stable_sort(late, heap.edges.end(), {}, &Edge::source);
   std::ranges::inplace_merge(heap.edges, late, {}, &Edge::source);
@@ -63,24 +64,61 @@ void compact(Heap& heap, const std::vector<bool>& kept) {
   for (BufferRow& buffer : heap.buffers) buffer.vertex = new_id[buffer.vertex];
 }
 
+void write(Wire& wire, const Heap& heap) {
+  heap.tags.write(wire);
+  // clang-format off
+  wire.table("vertices", heap.vertices)("kind", &Vertex::kind)("flags", &Vertex::flags)
+      ("type", &Vertex::type)("name", &Vertex::name)("author", &Vertex::author)
+      ("address", &Vertex::address)("unseen", &Vertex::unseen);
+  wire.table("edges", heap.edges)("source", &Edge::source)("target", &Edge::target)
+      ("link", &Edge::link)("label", &Edge::label)("sight", &Edge::sight);
+  wire.table("tensors", heap.tensors)("vertex", &TensorRow::vertex)("buffer", &TensorRow::buffer)
+      ("shape", &TensorRow::shape)("dtype", &TensorRow::dtype)("used", &TensorRow::used);
+  wire.table("nodes", heap.nodes)("vertex", &NodeRow::vertex)("key", &NodeRow::key)
+      ("site", &NodeRow::site)("step", &NodeRow::step)("clock", &NodeRow::clock)
+      ("backwards", &NodeRow::backwards)("ran", &NodeRow::ran);
+  wire.table("buffers", heap.buffers)("vertex", &BufferRow::vertex)("size", &BufferRow::size)
+      ("device", &BufferRow::device)("address", &BufferRow::address)("site", &BufferRow::site)
+      ("step", &BufferRow::step)("node", &BufferRow::node)("clock", &BufferRow::clock)
+      ("read", &BufferRow::read)("awaiting_stream", &BufferRow::awaiting_stream);
+  // clang-format on
+}
+
 }  // namespace
 
-void capture(Heap& heap, const KnownClasses& classes, const Request& request) {
-  const auto& [list_cuda_blocks, subject, ended_frames] = request;
-  wait_for_tensor_destructors();
-  // First, because it may run Python code. From here on the heap must not change.
-  const std::vector<PyObject*> tracked = tracked_objects();
-  const OtherThreads others = wait_for_other_threads();
-  heap.settled = others.at_rest && !others.destroying_tensors;
+std::string capture(const Request& request) {
+  Wire wire;
+  const tracer::Counters counters = tracer::counters();
+  wire.number("time", seconds(CLOCK_REALTIME)).number("step", counters.step);
+  wire.number("clock", counters.clock).number("settled", request.others.have_settled());
+  wire.text("fault", tracer::fault);
+  const std::vector<tracer::Sample> timeline = tracer::timeline();
+  tracer::write(wire, timeline);
 
-  PythonObjects python(heap, classes, others);
-  python.walk(tracked, ended_frames);
-  resolve_buffers(python,
-                  list_cuda_blocks ? hooks::cuda_blocks() : std::vector<tracer::OldBlock>());
+  Heap heap;
+  const std::vector<PyObject*> tracked = tracked_objects();
+  PythonObjects python(heap, request.others, request.subject);
+  python.walk(tracked, request.ended_frames);
+  resolve_buffers(python, request.cuda_blocks);
   heap.tags.tag_nodes(heap.nodes);
-  const std::vector<bool> kept = relevant_vertices(heap, subject ? heap.find(subject) : kNone);
-  name_edges(python, kept);
+  const std::vector<bool> kept =
+      relevant_vertices(heap, request.subject ? heap.find(request.subject) : kNone);
+  PublicNames names(tracked, known_classes.module);
+  name_edges(python, kept, names);
   compact(heap, kept);
+
+  write(wire, heap);
+  write(wire, module_paths(tracked, known_classes.module));
+  write_circumstances(wire, heap, known_classes, tracked);
+  return wire.end();
+}
+
+std::vector<python::Frame*> frames_inside(PyObject* frame_objects) {
+  std::vector<python::Frame*> frames;
+  for (Py_ssize_t at = 0; at < PyList_GET_SIZE(frame_objects); ++at)
+    if (python::Frame* inside = python::frame_inside(PyList_GET_ITEM(frame_objects, at)))
+      frames.push_back(inside);
+  return frames;
 }
 
 }  // namespace graphtrace

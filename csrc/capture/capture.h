@@ -1,18 +1,26 @@
 #pragma once
 
+#include <string>
+
+#include "capture/other_threads.h"
 #include "capture/python_types.h"
 #include "compat/python.h"
 
 namespace graphtrace {
 
+// What a walk needs that a copy of the process could not find out for itself.
 struct Request {
-  bool list_cuda_blocks;
-  PyObject* subject;                         // kept even if it leads to no tensor; may be null
-  std::vector<python::Frame*> ended_frames;  // roots, as if they were still running
+  OtherThreads others{};
+  std::vector<tracer::OldBlock> cuda_blocks{};
+  std::vector<python::Frame*> ended_frames{};  // roots, as if they were still running
+  PyObject* subject = nullptr;                 // kept even if it leads to no tensor
 };
 
-// Fills `heap` with everything that can reach a tensor or a node, edges in the order of their
-// sources. Needs the GIL, and never lets go of it.
-void capture(Heap& heap, const KnownClasses& classes, const Request& request);
+// Everything that can reach a tensor or a node, as a message of columns. Needs the GIL, never lets
+// go of it, and runs no Python code.
+std::string capture(const Request& request);
+
+// The frames of a list of frame objects.
+std::vector<python::Frame*> frames_inside(PyObject* frame_objects);
 
 }  // namespace graphtrace

@@ -10,13 +10,14 @@
 namespace graphtrace {
 namespace {
 
-// Keys are the user's data: long ones, and those of large dicts, stay out of snapshots.
-constexpr Py_ssize_t kLongestKey = 48, kMostKeys = 10'000;
+// A number past both this and its dict's size is no position, and may identify someone.
+constexpr Py_ssize_t kLargestPosition = 1023;
 
 // How a dict's keys read: as keys, as its owner's attributes, or not at all.
 enum class Keys : uint8_t {
   kSubscripts,
   kAttributes,
+  kMirroredKeys,  // the attributes of a dict, which often repeat its keys
   kModuleAttributes,
   kChildren,
   kThreads,
@@ -48,8 +49,8 @@ std::string scope_name(PyObject* globals, PyCodeObject* code, bool enclosing) {
 
 class Namer {
  public:
-  Namer(PythonObjects& python, const std::vector<bool>& kept)
-      : heap_(python.heap),
+  Namer(PythonObjects& python, const std::vector<bool>& kept, PublicNames& names)
+      : heap_(python.heap), names_(names),
         classes_(python.types.classes),
         kept_(kept),
         waiting_(kept.size(), kNone),
@@ -136,7 +137,7 @@ class Namer {
   void name_object(Id id, PyObject* object) {
     Vertex& vertex = heap_.vertices[id];
     PyTypeObject* type = Py_TYPE(object);
-    const Keys keys = vertex.flags & kModule ? Keys::kModuleAttributes : Keys::kAttributes;
+    const Keys keys = vertex.flags & kModule ? Keys::kModuleAttributes : vertex.flags & kMapping ? Keys::kMirroredKeys : Keys::kAttributes;
     if (PyFunction_Check(object))
       name_function(vertex, reinterpret_cast<PyFunctionObject*>(object));
     content(python::existing_dict(object), keys);
@@ -217,24 +218,23 @@ class Namer {
                       : name == "__main__" || !(vertex.flags & kRoot) ? Author::kUser
                                                                       : Author::kRuntime;
     }
-    if (keys == Keys::kSubscripts && PyDict_GET_SIZE(dict) > kMostKeys) keys = Keys::kCache;
     PyObject *key, *value;
     for (Py_ssize_t at = 0; PyDict_Next(dict, &at, &key, &value);) {
-      name_entry(keys, key, value);
+      name_entry(keys, key, value, PyDict_GET_SIZE(dict));
       set(claim(key), keys_[id] == Keys::kCache ? Link::kItem : Link::kDictKey);
     }
   }
 
-  void name_entry(Keys keys, PyObject* key, PyObject* value) {
+  void name_entry(Keys keys, PyObject* key, PyObject* value, Py_ssize_t entries = 0) {
     if (keys == Keys::kThreads) return content(value, Keys::kAttributes);
     Edge* edge = claim(value);
     if (!edge) return;
     int overflow = 0;
     if (const long number = PyLong_CheckExact(key) ? PyLong_AsLongAndOverflow(key, &overflow) : -1;
-        number >= 0 && number <= INT32_MAX && keys != Keys::kCache)
+        number >= 0 && number <= std::max(entries, kLargestPosition) && keys != Keys::kCache)
       return set(edge, Link::kIndex, static_cast<int32_t>(number));
-    if (!PyUnicode_Check(key) || keys == Keys::kCache ||
-        (keys == Keys::kSubscripts && PyUnicode_GET_LENGTH(key) > kLongestKey))
+    const bool is_data = keys == Keys::kSubscripts || keys == Keys::kMirroredKeys;
+    if (!PyUnicode_Check(key) || keys == Keys::kCache || (is_data && !names_.has(key)))
       return set(edge, Link::kItem);
 
     const std::string name = python::utf8(key);
@@ -302,6 +302,7 @@ class Namer {
   }
 
   Heap& heap_;
+  PublicNames& names_;
   const KnownClasses& classes_;
   const std::vector<bool>& kept_;
   std::vector<Id> waiting_, next_waiting_;  // by target: the current source's unnamed edges
@@ -312,6 +313,6 @@ class Namer {
 
 }  // namespace
 
-void name_edges(PythonObjects& python, const std::vector<bool>& kept) { Namer(python, kept).run(); }
+void name_edges(PythonObjects& python, const std::vector<bool>& kept, PublicNames& names) { Namer(python, kept, names).run(); }
 
 }  // namespace graphtrace

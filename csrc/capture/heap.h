@@ -28,7 +28,15 @@ enum class Kind : uint8_t {
   kBackwardQueue,
 };
 
-enum Flag : uint8_t { kRoot = 1, kFrozen = 2, kModule = 4, kParameter = 8, kOptimizer = 16 };
+enum Flag : uint8_t {
+  kRoot = 1,
+  kFrozen = 2,
+  kModule = 4,
+  kParameter = 8,
+  kOptimizer = 16,
+  kResettable = 32,
+  kMapping = 64,
+};
 
 enum class Link : uint8_t {
   kAttribute,
@@ -81,13 +89,15 @@ struct Span {
   int64_t size;
   int32_t device;
   bool exclusive;  // straight from an allocator, so no other exclusive span overlaps it
+  bool from_dlpack = false;
+  uint64_t context = 0;  // under which lent memory is traced
 };
 
 struct BufferRow {
   Id vertex;
   int32_t device, site, step;
   int64_t size;
-  uint64_t address, node, clock;
+  uint64_t address, node, clock, read;
   bool awaiting_stream;
 };
 
@@ -127,7 +137,6 @@ struct Heap {
   LargeVector<BufferRow> buffers;
   HashMap<Id> ids;
   Tags tags;
-  bool settled = true;
 };
 
 }  // namespace graphtrace

@@ -10,6 +10,8 @@
 #include <utility>
 #include <vector>
 
+#include "support/clock.h"
+
 namespace graphtrace {
 namespace {
 
@@ -28,7 +30,8 @@ bool is_running(unsigned long thread) {
   std::string status;
   std::getline(std::ifstream("/proc/self/task/" + std::to_string(thread) + "/stat"), status);
   const size_t name_end = status.rfind(')');
-  return name_end != status.npos && status.compare(name_end, 3, ") R") == 0;
+  // D is a page fault, in the middle of whatever the thread was doing.
+  return name_end != status.npos && (status[name_end + 2] == 'R' || status[name_end + 2] == 'D');
 }
 
 }  // namespace
@@ -38,16 +41,16 @@ void count_tensor_destructors(PyTypeObject* tensor) {
   pthread_atfork(nullptr, nullptr, [] { running_destructors = 0; });
 }
 
-void wait_for_tensor_destructors() {
-  const auto deadline = std::chrono::steady_clock::now() + 500ms;
-  while (running_destructors && std::chrono::steady_clock::now() < deadline) {
+void wait_for_tensor_destructors(double most_seconds) {
+  const double deadline = seconds() + most_seconds;
+  while (running_destructors && seconds() < deadline) {
     PyThreadState* thread = PyEval_SaveThread();
     std::this_thread::sleep_for(50us);
     PyEval_RestoreThread(thread);
   }
 }
 
-OtherThreads wait_for_other_threads() {
+OtherThreads wait_for_other_threads(double most_seconds) {
   std::vector<unsigned long> others;  // autograd's device threads have a thread state too
   for (PyThreadState* thread = PyInterpreterState_ThreadHead(PyInterpreterState_Get()); thread;
        thread = PyThreadState_Next(thread))
@@ -55,10 +58,10 @@ OtherThreads wait_for_other_threads() {
   const bool destroying = running_destructors;
   if (others.empty()) return {false, true, destroying};
 
-  const auto deadline = std::chrono::steady_clock::now() + 500ms;
+  const double deadline = seconds() + most_seconds;
   // Twice in a row, because one thread may have just woken another.
   for (int quiet = 0; (quiet = std::ranges::any_of(others, is_running) ? 0 : quiet + 1) < 2;) {
-    if (std::chrono::steady_clock::now() > deadline) return {true, false, destroying};
+    if (seconds() > deadline) return {true, false, destroying};
     std::this_thread::sleep_for(200us);
   }
   return {true, true, destroying};

@@ -7,16 +7,13 @@
 
 namespace graphtrace {
 
-PythonObjects::PythonObjects(Heap& heap, const KnownClasses& classes, OtherThreads others)
-    : heap(heap), types(classes, heap), others(others), torch_(make_torch_objects(*this)) {}
+PythonObjects::PythonObjects(Heap& heap, OtherThreads others, PyObject* subject)
+    : heap(heap), types(known_classes, heap), others(others), subject_(subject), torch_(make_torch_objects(*this)) {}
 
 PythonObjects::~PythonObjects() = default;
 
 Id PythonObjects::vertex(PyObject* object) {
-  // Most of a heap is strings and numbers.
-  if (!object || PyUnicode_CheckExact(object) || PyLong_CheckExact(object) ||
-      PyFloat_CheckExact(object) || PyCode_Check(object) || object == Py_None)
-    return kNone;
+  if (!object || (object != subject_ && holds_nothing(object))) return kNone;
   const Id known = heap.find(object);
   return known != kNone ? known : discover(object, types.of(object));
 }
@@ -24,6 +21,7 @@ Id PythonObjects::vertex(PyObject* object) {
 Id PythonObjects::discover(PyObject* object, TypeFacts facts) {
   if (facts.species == Species::kLeaf || !Py_REFCNT(object)) return kNone;  // 0: being destroyed
   if (facts.species == Species::kPlain && !PyObject_IS_GC(object)) return kNone;  // a static type
+  if (facts.species == Species::kBytes && Py_SIZE(object) < 1024) return kNone;
   Id id = facts.species > Species::kArray ? torch_->wrapped_by(object, facts.species) : kNone;
   if (id != kNone) return id;
   const Kind kind = facts.species == Species::kArray ? Kind::kArray
@@ -43,12 +41,14 @@ void PythonObjects::walk(const std::vector<PyObject*>& tracked,
   add_roots();
   for (python::Frame* frame : ended_frames) add_frame(frame);
   for_each_prefetched(heap.ids, tracked, [&](PyObject* object) { vertex(object); });
-  for (PyObject* object : python::frozen_objects())
+  python::for_each_tracked(/*frozen=*/true, [&](PyObject* object) {
     if (const Id id = vertex(object); id != kNone) heap.vertices[id].flags |= kFrozen;
+  });
   for (Id id = 0; id < heap.vertices.size(); ++id) expand(id);
   running_frames_.for_each([&](uint64_t frame, Id id) {
     claim_temporaries(id, reinterpret_cast<python::Frame*>(frame));
   });
+  torch_->finish();
 }
 
 void PythonObjects::add_roots() {
@@ -56,7 +56,7 @@ void PythonObjects::add_roots() {
   for (Py_ssize_t at = 0; PyDict_Next(PyImport_GetModuleDict(), &at, &name, &module);) {
     if (PyObject* dict = PyModule_Check(module) ? python::existing_dict(module) : nullptr) {
       mark_namespace(dict);
-      heap.vertices[vertex(dict)].flags |= kRoot;
+      if (const Id id = vertex(dict); id != kNone) heap.vertices[id].flags |= kRoot;
     }
   }
   for (PyThreadState* thread = PyInterpreterState_ThreadHead(PyInterpreterState_Get()); thread;

@@ -13,7 +13,7 @@ class TorchObjects;
 
 class PythonObjects {
  public:
-  PythonObjects(Heap& heap, const KnownClasses& classes, OtherThreads others);
+  PythonObjects(Heap& heap, OtherThreads others, PyObject* subject);
   ~PythonObjects();
 
   // kNone for null, and for an object that can hold nothing.
@@ -37,6 +37,7 @@ class PythonObjects {
   void expand_frame(Id id, python::Frame* frame);
   void claim_temporaries(Id id, python::Frame* frame);
 
+  PyObject* const subject_;
   std::unique_ptr<TorchObjects> torch_;
   HashMap<Id> running_frames_;
   std::vector<PyObject*> referents_, native_referents_;

@@ -7,6 +7,20 @@
 #include "compat/python.h"
 
 namespace graphtrace {
+namespace {
+
+bool is_atom(PyObject* object) {
+  return !object || PyUnicode_CheckExact(object) || PyLong_CheckExact(object) ||
+         PyFloat_CheckExact(object) || PyCode_Check(object) || object == Py_None;
+}
+
+bool has_reset_method(PyTypeObject* type) {
+  for (; type && type->tp_flags & Py_TPFLAGS_HEAPTYPE; type = type->tp_base)
+    if (type->tp_dict && PyDict_GetItemString(type->tp_dict, "reset")) return true;
+  return false;
+}
+
+}  // namespace
 
 TypeFacts PythonTypes::examine(PyObject* object) {
   PyTypeObject* type = Py_TYPE(object);
@@ -18,32 +32,57 @@ TypeFacts PythonTypes::examine(PyObject* object) {
                           : is(classes.saved_tensor)                        ? Species::kSavedTensor
                           : is_node_wrapper(object)                         ? Species::kNodeWrapper
                           : std::ranges::any_of(classes.script_handles, is) ? Species::kScriptHandle
+: type == classes.work ? Species::kWork
+: PyBytes_CheckExact(object) || PyByteArray_CheckExact(object) ? Species::kBytes
                           : PyType_IS_GC(type)                              ? Species::kPlain
                                                                             : Species::kLeaf;
-  const int flags = (is(classes.module) ? kModule : 0) | (is(classes.parameter) ? kParameter : 0) |
+  const int flags = (PyDict_Check(object) ? kMapping : 0) | (has_reset_method(type) ? kResettable : 0) | (is(classes.module) ? kModule : 0) | (is(classes.parameter) ? kParameter : 0) |
                     (is(classes.optimizer) ? kOptimizer : 0);
   const std::string_view name = type->tp_name;
   return {species, static_cast<uint8_t>(flags), heap_.text(name.substr(name.rfind('.') + 1))};
 }
 
-std::vector<PyObject*> tracked_objects() {
-  PyObject* gc = PyImport_ImportModule("gc");
-  PyObject* list = gc ? PyObject_CallMethod(gc, "get_objects", nullptr) : nullptr;
-  Py_XDECREF(gc);
-  if (!list) {
-    const bool lacks_memory = PyErr_ExceptionMatches(PyExc_MemoryError);
-    PyErr_Clear();
-    if (lacks_memory) throw std::bad_alloc();
-    throw std::runtime_error("gc.get_objects() failed");
+bool holds_nothing(PyObject* object) {
+  constexpr Py_ssize_t kSmall = 16;  // it is asked again for each reference to it
+  if (is_atom(object)) return true;
+  if (PyList_CheckExact(object) || PyTuple_CheckExact(object)) {
+    PyObject** items = PySequence_Fast_ITEMS(object);
+    return Py_SIZE(object) <= kSmall && std::all_of(items, items + Py_SIZE(object), is_atom);
   }
+  if (!PyDict_CheckExact(object) || PyDict_GET_SIZE(object) > kSmall) return false;
+  bool only_atoms = true;
+  python::for_each_entry(
+      object, [&](PyObject* key, PyObject* value) { only_atoms &= is_atom(key) && is_atom(value); });
+  return only_atoms;
+}
+
+std::vector<PyObject*> tracked_objects() {
   std::vector<PyObject*> objects;
-  objects.reserve(PyList_GET_SIZE(list));
-  for (Py_ssize_t at = 0; at < PyList_GET_SIZE(list); ++at)
-    // With one reference, it is a leftover of the call itself, and dies with the list.
-    if (PyObject* object = PyList_GET_ITEM(list, at); Py_REFCNT(object) > 1)
-      objects.push_back(object);
-  Py_DECREF(list);
+  for (const bool frozen : {false, true})
+    python::for_each_tracked(frozen, [&](PyObject* object) {
+      if (Py_REFCNT(object) && !holds_nothing(object)) objects.push_back(object);
+    });
   return objects;
+}
+
+std::vector<PyObject*> instances(const std::vector<PyObject*>& objects, PyTypeObject* base) {
+  std::vector<PyObject*> found;
+  for (PyObject* object : objects)
+    if (Py_TYPE(object)->tp_flags & Py_TPFLAGS_HEAPTYPE && PyObject_TypeCheck(object, base))
+      found.push_back(object);
+  return found;
+}
+
+int64_t integer_field(PyTypeObject* base, void* object, std::string_view name) {
+  for (const PyGetSetDef* field = base->tp_getset; field->name; ++field) {
+    if (field->name != name) continue;
+    PyObject* value = field->get(static_cast<PyObject*>(object), field->closure);
+    if (!value) break;
+    const int64_t number = value == Py_None ? 0 : PyLong_AsLongLong(value);
+    Py_DECREF(value);
+    return number;
+  }
+  throw std::runtime_error("cannot read " + std::string(name) + " of " + base->tp_name);
 }
 
 }  // namespace graphtrace

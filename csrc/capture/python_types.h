@@ -11,13 +11,16 @@ namespace graphtrace {
 // The classes that the walk treats specially, handed over by Python.
 struct KnownClasses {
   PyTypeObject *tensor, *parameter, *storage, *context, *module, *array, *deque, *lru_cache,
-      *thread_local_, *optimizer, *saved_tensor;
+      *thread_local_, *optimizer, *saved_tensor, *queue, *profiler;
+  PyTypeObject* work;  // of a collective; null where torch has no distributed package
   std::vector<PyTypeObject*> script_handles;  // pybind11 classes around one ivalue::Object pointer
 };
+inline auto& known_classes = *new KnownClasses;
 
 enum class Species : uint8_t {
   kLeaf,  // holds no references that we could follow
   kPlain,
+  kBytes,  // which a tensor may borrow
   kArray,
   kTensor,
   kStorage,
@@ -25,6 +28,7 @@ enum class Species : uint8_t {
   kNodeWrapper,
   kScriptHandle,
   kSavedTensor,
+  kWork,
 };
 
 struct TypeFacts {
@@ -51,8 +55,16 @@ class PythonTypes {
   HashMap<TypeFacts> facts_;
 };
 
-// Borrowed references to what the collector tracks, apart from frozen objects.
+// Strings, numbers, and small containers of nothing else, which are most of a heap.
+bool holds_nothing(PyObject* object);
+
+// Borrowed references to what the collector tracks, less what holds nothing.
 std::vector<PyObject*> tracked_objects();
+
+std::vector<PyObject*> instances(const std::vector<PyObject*>& objects, PyTypeObject* base);
+
+// Through the base class's own descriptor, so that a subclass's code does not run. 0 for None.
+int64_t integer_field(PyTypeObject* base, void* object, std::string_view name);
 
 // tp_traverse with a lambda.
 template <class Visit>

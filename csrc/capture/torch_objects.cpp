@@ -8,6 +8,8 @@
 #include <ATen/SparseTensorImpl.h>
 #include <ATen/core/class_type.h>
 #include <ATen/functorch/BatchedTensorImpl.h>
+#include <ATen/quantized/QTensorImpl.h>
+#include <ATen/quantized/Quantizer.h>
 #include <torch/csrc/Storage.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
@@ -17,6 +19,8 @@
 #include <torch/csrc/autograd/python_function.h>
 #include <torch/csrc/autograd/python_hook.h>
 #include <torch/csrc/autograd/python_saved_variable_hooks.h>
+
+#include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "capture/torch_vertices.h"
 #include "trace/torch_hooks.h"
@@ -83,7 +87,18 @@ class Walker final : public TorchObjects {
     } else if (species == Species::kSavedTensor) {
       if (const auto* saved = pybind_value<autograd::SavedVariable>(wrapper))
         own_saved(*saved, heap_.text("tensor"));
+    } else if (species == Species::kWork) {
+      for (const c10::IValue& result : torch_compat::results_of(pybind_value<c10d::Work>(wrapper)))
+        if (const Id tensor = vertex(result); tensor != kNone) results_.emplace_back(id, tensor);
     }
+  }
+
+  // A collective's handle keeps its tensors in several private fields, which differ by backend. So
+  // it answers for every reference to them that nothing else explains.
+  void finish() override {
+    for (const auto& [work, tensor] : results_)
+      while (heap_.vertices[tensor].unseen > 0)
+        heap_.connect(work, tensor, Link::kInner, heap_.text("result"));
   }
 
   void expand(Id id) override {
@@ -175,13 +190,39 @@ class Walker final : public TorchObjects {
   }
 
   void expand_tensor(c10::TensorImpl& tensor) {
-    const Id storage = vertex(tensor.storage_);
+    const Id storage = tensor.key_set_.has(c10::DispatchKey::MkldnnCPU) ? opaque_buffer(tensor)
+                                                                        : vertex(tensor.storage_);
     heap_.connect(source_, storage, Link::kData);
     heap_.tensors.push_back({source_, storage, shape_label(tensor), dtype_label(tensor),
                              torch_compat::used_bytes(tensor)});
     if (typeid(tensor) != typeid(c10::TensorImpl)) expand_composite(tensor);
     if (auto* meta = static_cast<autograd::AutogradMeta*>(tensor.autograd_meta_.get()))
       expand_history(*meta);
+  }
+
+  // An mkldnn tensor has no storage, and shares its buffer with its detached copies.
+  Id opaque_buffer(c10::TensorImpl& tensor) {
+    const auto [address, size] = torch_compat::mkldnn_buffer(tensor);
+    if (!address) return kNone;
+    if (const Id known = heap_.find(address); known != kNone) return known;
+    const Id id = heap_.add_once(Kind::kBlock, address, 0);
+    heap_.vertices[id].type = heap_.text("block");
+    heap_.storages.push_back({id, kNone, address_of(address), size, cpu_label_, true});
+    return id;
+  }
+
+  // Tensors may share one quantizer, so it is a vertex of its own.
+  void expand_quantizer(const at::QuantizerPtr& quantizer) {
+    const auto* per_channel = dynamic_cast<at::PerChannelAffineQuantizer*>(quantizer.get());
+    if (!per_channel) return;
+    Id id = heap_.find(per_channel);
+    if (id == kNone) {
+      id = heap_.add_once(Kind::kBlock, per_channel, static_cast<int64_t>(quantizer.use_count()));
+      heap_.vertices[id].type = heap_.text("quantizer");
+      heap_.connect(id, vertex(per_channel->scales_), Link::kPart, heap_.text("scales"));
+      heap_.connect(id, vertex(per_channel->zero_points_), Link::kPart, heap_.text("zero_points"));
+    }
+    heap_.connect(source_, id, Link::kPart, heap_.text("quantizer"));
   }
 
   void expand_composite(c10::TensorImpl& tensor) {
@@ -192,6 +233,8 @@ class Walker final : public TorchObjects {
       own(csr->crow_indices_, Link::kPart, "crow_indices()");
       own(csr->col_indices_, Link::kPart, "col_indices()");
       own(csr->values_, Link::kPart, "values()");
+    } else if (auto* quantized = dynamic_cast<at::QTensorImpl*>(&tensor)) {
+      expand_quantizer(quantized->quantizer_);
     } else if (auto* nested = dynamic_cast<at::native::NestedTensorImpl*>(&tensor)) {
       own(nested->nested_sizes_, Link::kPart, "sizes");
       own(nested->nested_strides_, Link::kPart, "strides");
@@ -248,7 +291,8 @@ class Walker final : public TorchObjects {
     const c10::DataPtr& data = storage.data_ptr_;
     if (!data.get() || storage.size_bytes_is_heap_allocated_) return;  // meta, fake or empty
     Id lender = kNone;
-    if (data.get_deleter() == function_context_deleter_) {
+    bool from_dlpack = false;
+    if (hooks::is_lent(data.get_deleter())) {
       // torch's own lambdas, whose one capture is the Python object that they release.
       const auto& deleter =
           static_cast<c10::InefficientStdFunctionContext*>(data.get_context())->deleter_;
@@ -257,6 +301,7 @@ class Walker final : public TorchObjects {
           lambda.starts_with("ZN5torch5utils17tensor_frombuffer"))
         lender = vertex(*reinterpret_cast<PyObject* const*>(&deleter));
       heap_.connect(source_, lender, Link::kPart, heap_.text("array"));
+      from_dlpack = lambda.find("fromDLPack") != lambda.npos;
     } else if (slice_deleter && data.get_deleter() == slice_deleter) {
       c10::Storage whole(c10::intrusive_ptr<c10::StorageImpl>::reclaim(
           static_cast<c10::StorageImpl*>(data.get_context())));
@@ -268,7 +313,7 @@ class Walker final : public TorchObjects {
     heap_.storages.push_back({source_, lender, address_of(data.get()),
                               storage.size_bytes_.as_int_unchecked(),
                               device.is_cpu() ? cpu_label_ : heap_.text(device.str()),
-                              data.get() == data.get_context()});
+                              data.get() == data.get_context(), from_dlpack, address_of(data.get_context())});
   }
 
   bool is_python_function(const Node& node) {
@@ -383,9 +428,8 @@ class Walker final : public TorchObjects {
   Id source_ = kNone;
   HashMap<int32_t> shapes_, dtypes_;
   std::vector<std::shared_ptr<autograd::ReadyQueue>> queues_;
+  std::vector<std::pair<Id, Id>> results_;  // of collectives
   const int32_t cpu_label_ = heap_.text("cpu");
-  const c10::DeleterFnPtr function_context_deleter_ =
-      c10::InefficientStdFunctionContext::makeDataPtr(nullptr, {}, c10::kCPU).get_deleter();
 };
 
 }  // namespace

@@ -25,9 +25,11 @@ class TorchObjects {
 
   virtual void expand_wrapper(Id id, PyObject* wrapper, Species species) = 0;
   virtual void expand(Id id) = 0;
+
+  // Once every other reference has been counted.
+  virtual void finish() = 0;
 };
 
-// `pin` holds on to what is found until the walk ends, since other threads may let go of it.
 std::unique_ptr<TorchObjects> make_torch_objects(PythonObjects& python);
 
 // Learns to tell a slice of a storage, which is what safetensors and torch.load(mmap=True) make.

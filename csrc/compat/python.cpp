@@ -15,6 +15,8 @@
 #include <internal/pycore_interpframe.h>
 #endif
 
+#include <structmember.h>
+
 #include <bit>
 
 #include "support/hash_map.h"
@@ -68,6 +70,15 @@ PyObject** inline_values(PyObject* object) {
   auto* values = reinterpret_cast<PyDictValues*>(address_of(object) + type->tp_basicsize);
   return values->valid ? values->values : nullptr;
 #endif
+}
+
+// Some releases of 3.14 have the incremental collector.
+template <class Collector>
+std::vector<PyGC_Head*> generations(Collector& gc) {
+  if constexpr (requires { gc.young; })
+    return {&gc.young.head, &gc.old[0].head, &gc.old[1].head};
+  else
+    return {&gc.generations[0].head, &gc.generations[1].head, &gc.generations[2].head};
 }
 
 }  // namespace
@@ -193,12 +204,30 @@ PyObject* existing_dict(PyObject* object) {
   return dict ? *dict : nullptr;
 }
 
-std::vector<PyObject*> frozen_objects() {
-  std::vector<PyObject*> found;
-  PyGC_Head* head = &PyInterpreterState_Get()->gc.permanent_generation.head;
-  for (PyGC_Head* link = _PyGCHead_NEXT(head); link != head; link = _PyGCHead_NEXT(link))
-    found.push_back(reinterpret_cast<PyObject*>(link + 1));
+PyObject* attribute(PyObject* object, const char* name) {
+  if (!object) return nullptr;
+  PyObject* found = nullptr;
+  const auto check = [&](PyObject* key, PyObject* value) {
+    if (PyUnicode_Check(key) && !PyUnicode_CompareWithASCIIString(key, name)) found = value;
+  };
+  for (const auto& [key, value] : inline_attributes(object)) check(key, value);
+  for_each_entry(existing_dict(object), check);
+  for (const PyMemberDef* slot = Py_TYPE(object)->tp_members; slot && slot->name; ++slot)
+    if (slot->type == T_OBJECT_EX && std::string_view(slot->name) == name)
+      found = *reinterpret_cast<PyObject**>(address_of(object) + slot->offset);
   return found;
+}
+
+PyObject* global(const char* module, const char* name) {
+  return attribute(PyDict_GetItemString(PyImport_GetModuleDict(), module), name);
+}
+
+void for_each_tracked(bool frozen, const std::function<void(PyObject*)>& visit) {
+  auto& collector = PyInterpreterState_Get()->gc;
+  for (PyGC_Head* head : frozen ? std::vector{&collector.permanent_generation.head}
+                                : generations(collector))
+    for (PyGC_Head* link = _PyGCHead_NEXT(head); link != head; link = _PyGCHead_NEXT(link))
+      visit(reinterpret_cast<PyObject*>(link + 1));
 }
 
 std::string utf8(PyObject* text) {

@@ -5,6 +5,7 @@
 #include <Python.h>
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -61,8 +62,22 @@ std::vector<std::pair<PyObject*, PyObject*>> inline_attributes(PyObject* object)
 // The instance dict, if one has been made.
 PyObject* existing_dict(PyObject* object);
 
-// What gc.freeze() hid from gc.get_objects().
-std::vector<PyObject*> frozen_objects();
+// An instance's, a class's or a module's own attribute, past all descriptors. Null in gives null.
+PyObject* attribute(PyObject* object, const char* name);
+
+// A global of a module, if that has been imported.
+PyObject* global(const char* module, const char* name);
+
+// Does nothing unless `dict` is one.
+template <class Visit>
+void for_each_entry(PyObject* dict, Visit visit) {
+  PyObject *key, *value;
+  for (Py_ssize_t at = 0; dict && PyDict_Check(dict) && PyDict_Next(dict, &at, &key, &value);)
+    visit(key, value);
+}
+
+// Each object that the collector tracks: either those that gc.freeze() hid, or all the others.
+void for_each_tracked(bool frozen, const std::function<void(PyObject*)>& visit);
 
 // Lone surrogates pass through, so decode with "surrogatepass".
 std::string utf8(PyObject* text);

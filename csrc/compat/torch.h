@@ -9,6 +9,12 @@
 
 #include "trace/tracer.h"
 
+// Exported, but in no header that torch ships. Null in a build without oneDNN.
+namespace at::native {
+[[gnu::weak, gnu::visibility("default")]] int64_t data_ptr_from_mkldnn(const Tensor&);
+[[gnu::weak, gnu::visibility("default")]] int64_t nbytes_from_mkldnn(const Tensor&);
+}  // namespace at::native
+
 namespace graphtrace::torch_compat {
 
 using torch::autograd::Node;
@@ -39,6 +45,26 @@ template <class Context>
 NodePtr* node_of_context(Context& context) {
   if constexpr (kNodeKeepsWrapper) return &context.cdata;
   return nullptr;
+}
+
+inline std::pair<const void*, int64_t> mkldnn_buffer(c10::TensorImpl& impl) {
+  if (!at::native::data_ptr_from_mkldnn || !at::native::nbytes_from_mkldnn) return {};
+  at::Tensor borrowed(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim(&impl));
+  const std::pair found(reinterpret_cast<const void*>(at::native::data_ptr_from_mkldnn(borrowed)),
+                        at::native::nbytes_from_mkldnn(borrowed));
+  borrowed.unsafeReleaseTensorImpl();
+  return found;
+}
+
+// The tensors of a collective that has ended. Reads the future's fields, whose accessors lock.
+template <class Work>
+c10::ArrayRef<c10::IValue> results_of(const Work* work) try {
+  const auto future = work ? const_cast<Work*>(work)->getFuture() : nullptr;
+  // A future that only we hold was made by the call, and will not outlive it.
+  if (future.use_count() < 2 || !future->completed_ || !future->value_.isList()) return {};
+  return future->value_.toListRef();
+} catch (const c10::Error&) {  // this kind of work has no future
+  return {};
 }
 
 // The head of functorch's class. Its own header includes one that torch's wheels do not ship.

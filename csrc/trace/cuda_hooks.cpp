@@ -4,8 +4,11 @@
 
 #ifdef GRAPHTRACE_CUDA
 #include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAFunctions.h>
+#include <dlfcn.h>
+#include <unistd.h>
 
-#include "trace/alarms.h"
+#include "trace/listener.h"
 
 namespace graphtrace::hooks {
 namespace {
@@ -25,17 +28,41 @@ void on_event(const cuda::TraceEntry& entry) noexcept {
 }
 
 void on_out_of_memory(int64_t device, size_t size, size_t, size_t) {
-  alarms::out_of_memory(static_cast<Device>(device), static_cast<int64_t>(size));
+  if (listener::on_out_of_memory)
+    listener::on_out_of_memory(static_cast<Device>(device), static_cast<int64_t>(size));
+}
+
+bool attached = false;  // neither hook can be detached
+pid_t attached_in = 0;  // a forked child must not call CUDA
+
+// The runtime is torch's own, and we are not linked to it.
+template <class Function>
+Function* runtime_function(const char* name) {
+  return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
+}
+
+// Leaves both as they are on failure.
+void read_device_memory(c10::DeviceIndex device, size_t& free, size_t& total) {
+  static auto* const read = runtime_function<decltype(cudaMemGetInfo)>("cudaMemGetInfo");
+  static auto* const exchange_mode = runtime_function<decltype(cudaThreadExchangeStreamCaptureMode)>(
+      "cudaThreadExchangeStreamCaptureMode");
+  if (!read || !exchange_mode) return;
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;  // a CUDA graph may be recording
+  const c10::DeviceIndex previous = c10::cuda::ExchangeDevice(device);
+  exchange_mode(&mode);
+  read(&free, &total);
+  exchange_mode(&mode);
+  static_cast<void>(c10::cuda::MaybeSetDevice(previous));
 }
 
 }  // namespace
 
 void attach_to_cuda() {
-  static bool attached = false;  // neither hook can be detached
   if (!attached) {
     cuda::attachAllocatorTraceTracker(on_event);
     cuda::attachOutOfMemoryObserver(on_out_of_memory);
     attached = true;
+    attached_in = getpid();
   }
   tracer::adopt(cuda_blocks);
 }
@@ -54,6 +81,24 @@ std::vector<tracer::OldBlock> cuda_blocks() {
   return found;
 }
 
+std::vector<DeviceRoom> cuda_rooms() {
+  std::vector<DeviceRoom> rooms;
+  if (attached_in != getpid()) return rooms;
+  for (c10::DeviceIndex device = 0; device < c10::cuda::device_count(); ++device) {
+    const auto stats = cuda::getDeviceStats(device);
+    const int64_t allocated = stats.allocated_bytes[0].current;
+    const int64_t reserved = stats.reserved_bytes[0].current;
+    if (!stats.reserved_bytes[0].allocated) continue;  // asking would make a context
+    size_t free = 0, total = 0;
+    read_device_memory(device, free, total);
+    const auto allowed = static_cast<int64_t>(cuda::getMemoryFraction(device) * total);
+    rooms.push_back({device, static_cast<int64_t>(total), allocated, reserved,
+                     std::min(allowed, reserved + static_cast<int64_t>(free)),
+                     stats.active_bytes[0].current > allocated});
+  }
+  return rooms;
+}
+
 }  // namespace graphtrace::hooks
 
 #else
@@ -65,6 +110,8 @@ std::vector<tracer::OldBlock> cuda_blocks() {
 }
 
 void attach_to_cuda() { cuda_blocks(); }
+
+std::vector<DeviceRoom> cuda_rooms() { return {}; }
 
 }  // namespace graphtrace::hooks
 

@@ -132,12 +132,17 @@ void for_each_export(std::string_view name,
   }
 }
 
-bool redirect_calls(std::string_view symbol, void* replacement, void** original) {
+bool redirect_calls(std::string_view symbol, void* replacement, void** original, Callers callers) {
+  const size_t compared = symbol.ends_with('*') ? symbol.size() - 1 : symbol.size() + 1;
+  const uintptr_t in_python = address_of(dlsym(RTLD_DEFAULT, "Py_Initialize"));
   bool redirected = false;
   for (const Library& library : loaded_libraries()) {
-    if (!library.is(kDefiningLibrary) && !library.needs(kDefiningLibrary)) continue;
+    const bool is_caller = callers == Callers::kPython
+                               ? library.segment(PT_LOAD, PF_X, in_python).end != 0
+                               : library.is(kDefiningLibrary) || library.needs(kDefiningLibrary);
+    if (!is_caller) continue;
     for (const Elf64_Rela& call : library.calls()) {
-      if (std::strncmp(library.callee(call), symbol.data(), symbol.size())) continue;
+      if (std::strncmp(library.callee(call), symbol.data(), compared)) continue;
       // Not the slot's old value: with lazy binding that is a stub, which would rewrite the slot.
       if (!*original) *original = dlsym(RTLD_DEFAULT, library.callee(call));
       auto** slot = reinterpret_cast<void**>(library.base + call.r_offset);

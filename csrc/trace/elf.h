@@ -19,9 +19,18 @@ Range code_segment(const void* address);
 void for_each_export(std::string_view library,
                      const std::function<void(std::string_view name, Range code)>& visit);
 
-// Sends the calls that torch, and libraries linked to it, make to the function whose mangled name
-// starts with `symbol` to `replacement`, after storing the real function in `original`.
-// Returns whether any library makes such calls. Calling it again covers libraries loaded since.
-bool redirect_calls(std::string_view symbol, void* replacement, void** original);
+enum class Callers : uint8_t { kTorch, kPython };  // torch includes the libraries linked to it
+
+// Sends the calls that `callers` make to `symbol` to `replacement`, after storing the real function
+// in `original`. A trailing * matches the rest of a mangled name. Returns whether any library makes
+// such calls. Calling it again covers libraries loaded since.
+bool redirect_calls(std::string_view symbol, void* replacement, void** original, Callers callers);
+
+template <class Function>
+bool redirect(std::string_view symbol, Function* replacement, Function*& original,
+              Callers callers = Callers::kTorch) {
+  return redirect_calls(symbol, reinterpret_cast<void*>(replacement),
+                        reinterpret_cast<void**>(&original), callers);
+}
 
 }  // namespace graphtrace::elf

@@ -50,7 +50,9 @@ void keep_if_known(std::string_view name, elf::Range code) {
   if (name.starts_with(kOpPrefix)) {
     size_t length = 0;
     const char* text = std::from_chars(&name[kOpPrefix.size()], name.end(), length).ptr;
-    symbols.push_back({code, Role::kOp, std::string(text, length)});
+    const std::string op(text, length);
+    const auto known = op_names.find(op);
+    symbols.push_back({code, Role::kOp, known == op_names.end() ? "aten::" + op : known->second});
   }
   for (const auto& known : kKnown)
     if (name.starts_with(known.prefix)) symbols.push_back({code, known.role, known.name});

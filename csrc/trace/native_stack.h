@@ -4,6 +4,8 @@
 #include <bit>
 #include <cstdint>
 #include <mutex>
+#include <string>
+#include <unordered_map>
 
 #include "trace/lock.h"
 
@@ -17,7 +19,7 @@ struct alignas(64) NativeStack : Pooled {
   uint32_t refs = 0;
   uint16_t count = 0;
   uint16_t slots[kMostSlots];  // in words above the frame address, innermost first
-  const char* op = "";         // the outermost struct of at::_ops, such as "add_Tensor"
+  const char* op = "";         // of the outermost function of at::_ops
   const char* landmark = "";   // a torch mechanism that keeps what it allocates
 
   // Only on the thread, and at the frame address, that this was taken at: no other stack is sure to
@@ -32,6 +34,9 @@ struct alignas(64) NativeStack : Pooled {
     return checksum_at(frame_address) == checksum;
   }
 };
+
+// From the structs of at::_ops, such as add_Tensor, to aten::add. Set before the symbols load.
+inline auto& op_names = *new std::unordered_map<std::string, std::string>;
 
 // Call once, before unwind().
 void load_native_symbols();

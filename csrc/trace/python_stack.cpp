@@ -11,6 +11,7 @@ auto& codes = *new HashMap<Ref<Code>>;
 auto& stacks = *new HashMap<Ref<PythonStack>>;
 uint64_t stacks_made = 0;
 destructor real_code_dealloc;
+void (*on_code_death)(PyCodeObject*);
 
 // Python 3.11 has no code watchers, and a weak reference cannot be made without the GIL.
 void on_code_dealloc(PyObject* code) {
@@ -22,6 +23,7 @@ void on_code_dealloc(PyObject* code) {
       codes.erase(address_of(code));
     }
   }
+  on_code_death(reinterpret_cast<PyCodeObject*>(code));
   real_code_dealloc(code);
 }
 
@@ -67,7 +69,8 @@ bool PythonStack::check_again() {
   return !stale;
 }
 
-void install_python_stacks(PyObject* module_call) {
+void install_python_stacks(PyObject* module_call, void (*code_listener)(PyCodeObject*)) {
+  on_code_death = code_listener;
   module_call_code = Py_NewRef(module_call);
   real_code_dealloc = std::exchange(PyCode_Type.tp_dealloc, on_code_dealloc);
 }

@@ -6,6 +6,7 @@
 
 #include "compat/python.h"
 #include "support/authors.h"
+#include "support/clock.h"
 #include "trace/lock.h"
 
 namespace graphtrace {
@@ -13,6 +14,7 @@ namespace graphtrace {
 struct Code {
   std::string file, function;
   Author author;
+  double first_seen = seconds(CLOCK_REALTIME);
   bool dead = false;  // its address may be another code object's by now
   uint32_t refs = 0;
 };
@@ -50,7 +52,7 @@ inline bool can_end_walk(int depth, bool whole) {
 }
 
 // `module_call` is the code of Module.__call__. Needs the GIL, and not tracer_lock.
-void install_python_stacks(PyObject* module_call);
+void install_python_stacks(PyObject* module_call, void (*on_code_death)(PyCodeObject*));
 
 // A light walk takes frames in batches until it has one of the user's, which bounds its cost.
 python::StackWalk walk_python_stack(python::Frame* top, bool whole);

@@ -25,13 +25,12 @@ Phase phase_of(const Place& place, const PythonStack& stack) {
   return updating ? Phase::kOptimizer : Phase::kForward;
 }
 
-Site* add_site(uint64_t key, const Place& place, NativeStack* native, uint64_t clock) {
+Site* add_site(uint64_t key, const Place& place, NativeStack* native) {
   Ref<Site> site = new Site;
   site->stack = intern_python_stack(place.top, place.walk);
   site->key = key;
   site->depth = static_cast<uint16_t>(place.walk.depth);
   site->native = native;
-  site->born = clock;
   site->forward = place.forward;
   site->serial = ++sites_made;
   site->device = place.device;
@@ -60,15 +59,15 @@ Site* cached(uint64_t key) {
 NodeRecord* const node_records =
     static_cast<NodeRecord*>(std::calloc(kNodeRecords, sizeof(NodeRecord)));
 
-Site* find_site(const Place& place, uint64_t clock) {
+Site* find_site(const Place& place) {
   const uint64_t key = place.key();
   Site* site = cached(key);
-  if (!place.frame_address) return site ? site : add_site(key, place, nullptr, clock);
+  if (!place.frame_address) return site ? site : add_site(key, place, nullptr);
   for (; site; site = site->other_op.get())
     if (site->native->is_current(place.frame_address)) return site;
   if (auto* known = native_stacks.find(native_key(place)))
     for (const Ref<NativeStack>& native : *known)
-      if (native->is_current(place.frame_address)) return add_site(key, place, native.get(), clock);
+      if (native->is_current(place.frame_address)) return add_site(key, place, native.get());
   return nullptr;
 }
 

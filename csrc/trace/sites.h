@@ -42,10 +42,11 @@ struct alignas(64) Site : Pooled {
 
   Ref<PythonStack> stack;
   Ref<Site> other_op;  // the next site that differs from this one only in `native`
-  uint32_t alarms = 0;
+  int64_t uncaptured_alarm_weight = 0;  // the lowest alarm that no capture has answered
+  bool was_captured = false;
 
-  // Readings of the allocation clock; 0 for never.
-  uint64_t born = 0, shrank = 0, backpropagated = 0;
+  // Readings of the allocation clock; 0 for never. `used` is by an op other than cat and stack.
+  uint64_t shrank = 0, backpropagated = 0, used = 0;
 
   Ref<Site> forward;  // in backward, the site that made the running node
   uint64_t serial = 0;
@@ -85,7 +86,7 @@ struct Place {
 };
 
 // Null if the native stack is new: then unwind it, without the lock, and try again.
-Site* find_site(const Place& place, uint64_t clock);
+Site* find_site(const Place& place);
 void remember_native_stack(const Place& place, const NativeStack& stack);
 
 // Steps repeat themselves, and a model's own work evicts our tables from the CPU's caches. So each
@@ -117,8 +118,11 @@ class Predictor {
 struct NodeRecord {
   uint64_t node = 0;
   Ref<Site> site;
+  uint64_t clock = 0;
   int32_t step = 0;
-  bool maybe_in_backward = false;  // spares most lookups a read of `site`
+  uint32_t backwards : 30 = 0;     // how many backward passes came before it
+  bool maybe_in_backward : 1 = false;  // spares most lookups a read of `site`
+  bool ran : 1 = false;
 };
 inline constexpr size_t kNodeRecords = 1 << 18;
 extern NodeRecord* const node_records;
@@ -128,8 +132,8 @@ inline NodeRecord& record_for(uint64_t node) {
   return node_records[(sequence_of(node) + thread_of(node) * 0x9E379) % kNodeRecords];
 }
 
-inline const NodeRecord* find_record(uint64_t node) {
-  const NodeRecord& record = record_for(node);
+inline NodeRecord* find_record(uint64_t node) {
+  NodeRecord& record = record_for(node);
   return record.node == node && record.site ? &record : nullptr;
 }
 

@@ -1,25 +1,22 @@
-// Step boundaries. A quiet step runs no Python code: a cold Python hook alone adds over 1% to a
-// small step. All of it needs the GIL.
+// Step boundaries. A step runs no Python code of ours: a profiler or a debugger would show it, and
+// a signal's exception could land in it. All of it needs the GIL.
 #pragma once
 
 #include <Python.h>
 
-#include <cstdint>
-
 namespace graphtrace::steps {
 
-// `on_step(step, floor)` returns the next step that it must hear of unless the floor rises.
-// `on_optimizer(optimizer)` is told of each step of an optimizer that is not being followed.
-void listen(PyObject* on_step, PyObject* on_optimizer);
+// A new reference to a post hook for all optimizers. Dynamo traces `traced_call(hook, optimizer,
+// args, kwargs)` in its place, which must assign the optimizer to an attribute of the hook.
+PyObject* optimizer_hook(PyObject* traced_call);
 
-// A new reference to a post hook for all optimizers.
-PyObject* optimizer_hook();
-void follow_optimizer(uintptr_t address);
+// Also forgets which optimizer has been marking steps.
+void count_optimizers(bool enabled);
 
-// Has on_step() hear of the next step.
-void wake();
+// `listener(step)` is called after each step; None stops that.
+void listen(PyObject* listener);
 
-// Returns false if on_step() raised.
+// Returns false if the listener raised.
 bool mark();
 
 }  // namespace graphtrace::steps

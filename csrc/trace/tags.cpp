@@ -6,7 +6,7 @@ namespace graphtrace {
 namespace {
 
 BlockRow copy(uint64_t address, const Block& block, Tags& tags) {
-  return {address,    block.size,  block.node, block.clock, tags.row_of(block.site.get()),
+  return {address,    block.size,  block.node, block.clock, block.read(), tags.row_of(block.site.get()),
           block.step, block.device};
 }
 
@@ -18,7 +18,7 @@ int32_t Tags::row_of(const Site* site) {
   const auto [first_frame, is_new] = first_frames_.emplace(site->stack->serial, frames.size());
   if (is_new)
     for (const auto& [code, line] : site->stack->frames)
-      frames.push_back({strings.id(code->file), strings.id(code->function), line, code->author});
+      frames.push_back({strings.id(code->file), strings.id(code->function), line, code->author, code->first_seen});
   const char* unwound_op = site->native ? site->native->op : "";
   const SiteRow row{first_frame->second,
                     static_cast<int32_t>(site->stack->frames.size()),
@@ -28,8 +28,7 @@ int32_t Tags::row_of(const Site* site) {
                     row_of(site->forward.get()),
                     site->module,
                     site->module_type,
-                    site->shrank,
-                    site->backpropagated,
+site->serial, site->shrank, site->backpropagated, site->used,
                     site->live_bytes,
                     site->device,
                     site->phase};
@@ -59,8 +58,25 @@ void Tags::tag_nodes(LargeVector<NodeRow>& nodes) {
     if (const NodeRecord* record = find_record(node.key)) {
       node.site = row_of(record->site.get());
       node.step = record->step;
+      node.backwards = static_cast<int32_t>(record->backwards);
+      node.clock = record->clock;
+      node.ran = record->ran;
     }
   }
+}
+
+void Tags::write(Wire& wire) const {
+  wire.texts("strings", strings.all());
+  // clang-format off
+  wire.table("frames", frames)("file", &FrameRow::file)("function", &FrameRow::function)
+      ("line", &FrameRow::line)("author", &FrameRow::author)("first_seen", &FrameRow::first_seen);
+  wire.table("sites", sites)("first_frame", &SiteRow::first_frame)("depth", &SiteRow::depth)
+      ("op", &SiteRow::op)("landmark", &SiteRow::landmark)("module_class", &SiteRow::module_class)
+      ("module_address", &SiteRow::module)("module_type", &SiteRow::module_type)
+      ("forward", &SiteRow::forward)("serial", &SiteRow::serial)("shrank", &SiteRow::shrank)
+      ("backpropagated", &SiteRow::backpropagated)("used", &SiteRow::used)
+      ("live_bytes", &SiteRow::live_bytes)("device", &SiteRow::device)("phase", &SiteRow::phase);
+  // clang-format on
 }
 
 void Tags::add_live_sites() {

@@ -8,6 +8,7 @@
 #include "support/authors.h"
 #include "support/large_vector.h"
 #include "support/strings.h"
+#include "support/wire.h"
 #include "trace/tracer.h"
 
 namespace graphtrace {
@@ -18,11 +19,12 @@ struct Site;
 struct FrameRow {
   int32_t file, function, line;
   Author author;
+  double first_seen;  // when its code first allocated
 };
 
 struct SiteRow {
   int32_t first_frame, depth, op, landmark, module_class, forward;
-  uint64_t module, module_type, shrank, backpropagated;
+  uint64_t module, module_type, serial, shrank, backpropagated, used;
   int64_t live_bytes;
   Device device;
   Phase phase;
@@ -31,7 +33,7 @@ struct SiteRow {
 struct BlockRow {
   uint64_t address = 0;
   int64_t size = 0;
-  uint64_t node = 0, clock = 0;
+  uint64_t node = 0, clock = 0, read = 0;
   int32_t site = -1, step = -1;
   Device device = kCpu;
   bool awaiting_stream = false;
@@ -40,7 +42,9 @@ struct BlockRow {
 struct NodeRow {
   uint64_t key;
   uint32_t vertex;
-  int32_t site = -1, step = -1;
+  int32_t site = -1, step = -1, backwards = -1;
+  uint64_t clock = 0;
+  bool ran = false;
 };
 
 // Gathers the sites that the rows it hands out refer to. Each method takes tracer_lock itself.
@@ -50,6 +54,9 @@ class Tags {
   std::optional<BlockRow> block_at(const void* address);
   void tag_nodes(LargeVector<NodeRow>& nodes);
   void add_live_sites();
+
+  // The strings, frames and sites. Add no string after this.
+  void write(Wire& wire) const;
 
   // Needs tracer_lock.
   int32_t row_of(const Site* site);

@@ -2,6 +2,7 @@
 
 #include <ATen/record_function.h>
 #include <c10/core/CPUAllocator.h>
+#include <sys/mman.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/saved_variable.h>
@@ -10,9 +11,11 @@
 #include "compat/python.h"
 #include "compat/tensor.h"
 #include "compat/torch.h"
-#include "trace/alarms.h"
 #include "trace/elf.h"
 #include "trace/event_log.h"
+#include "trace/listener.h"
+#include "trace/lock.h"
+#include "trace/reads.h"
 
 namespace graphtrace::hooks {
 namespace {
@@ -44,7 +47,7 @@ struct TracingAllocator final : c10::Allocator {
   static c10::DataPtr allocate_or_report(size_t size) try {
     return inner->allocate(size);
   } catch (const c10::Error&) {
-    alarms::out_of_memory(kCpu, static_cast<int64_t>(size));
+    if (listener::on_out_of_memory) listener::on_out_of_memory(kCpu, static_cast<int64_t>(size));
     throw;
   }
 
@@ -156,11 +159,37 @@ c10::Allocator* default_allocator() {
   return allocator == TracingAllocator::inner ? tracing_allocator : allocator;
 }
 
-template <class Function>
-bool redirect(std::string_view symbol, Function* replacement, Function*& original) {
-  return elf::redirect_calls(symbol, reinterpret_cast<void*>(replacement),
-                             reinterpret_cast<void**>(&original));
+// Memory that NumPy or DLPack lends is traced as a block of no size, under its context's address.
+// That gives it a line and an age.
+using Lend = c10::DataPtr(void*, std::function<void(void*)>, c10::Device);
+Lend* real_lend;
+c10::DeleterFnPtr real_give_back;
+void give_back(void* context) {
+  tracer::freed(context);
+  real_give_back(context);
 }
+c10::DataPtr lend(void* address, std::function<void(void*)> deleter, c10::Device device) {
+  c10::DataPtr data = real_lend(address, std::move(deleter), device);
+  if (tracer::is_on() && data.compare_exchange_deleter(real_give_back, give_back))
+    tracer::allocated(data.get_context(), 0, kCpu, current_activity());
+  return data;
+}
+
+// So is a mapped file, which is what a DataLoader's batch in shared memory is.
+decltype(mmap)* real_map;
+decltype(munmap)* real_unmap;
+void* map(void* hint, size_t size, int protection, int flags, int file, off_t offset) noexcept {
+  void* address = real_map(hint, size, protection, flags, file, offset);
+  if (file >= 0 && address != MAP_FAILED && tracer::is_on())
+    tracer::allocated(address, 0, kCpu, current_activity());
+  return address;
+}
+int unmap(void* address, size_t size) noexcept {
+  tracer::freed(address);
+  return real_unmap(address, size);
+}
+
+using elf::redirect;
 
 }  // namespace
 
@@ -171,11 +200,26 @@ bool install() {
     TracingAllocator::inner_deleter = TracingAllocator::inner->raw_deleter();
     c10::SetCPUAllocator(tracing_allocator);
     redirect("_ZN3c1022GetDefaultCPUAllocatorEv", default_allocator, real_default_allocator);
-    redirect("_ZN5torch8autograd6Engine19thread_on_exceptionERK", on_backward_error,
+    redirect("_ZN5torch8autograd6Engine19thread_on_exceptionERK*", on_backward_error,
              real_on_backward_error);
+    is_lent(nullptr);
+    redirect("_ZN3c1029InefficientStdFunctionContext11makeDataPtrEPvSt8functionIFvS1_EENS_6DeviceE",
+             lend, real_lend);
+    if (redirect("munmap", unmap, real_unmap)) {
+      redirect("mmap", map, real_map);
+      redirect("mmap64", map, real_map);
+    }
+    reads::install();
   }
   return redirect("_ZN2at15sequence_number17get_and_incrementEv", next_sequence_number,
                   real_next_sequence_number);
+}
+
+bool is_lent(void (*deleter)(void*)) {
+  if (!real_give_back)
+    real_give_back =
+        c10::InefficientStdFunctionContext::makeDataPtr(nullptr, {}, c10::kCPU).get_deleter();
+  return deleter == real_give_back || deleter == give_back;
 }
 
 void follow_ops(bool enabled) {

@@ -21,11 +21,25 @@ void follow_backward(bool enabled);
 
 tracer::Activity current_activity();
 
+// Whether a storage with this deleter has an InefficientStdFunctionContext.
+bool is_lent(void (*deleter)(void*));
+
 // The queues in which a backward pass that raised may have left work.
 std::vector<std::shared_ptr<torch::autograd::ReadyQueue>> failed_backward_queues();
 
 // Call these only once CUDA is initialised. They throw where the allocator has no hooks.
 void attach_to_cuda();
 std::vector<tracer::OldBlock> cuda_blocks();
+
+// What a device could still give this process.
+struct DeviceRoom {
+  Device device;
+  int64_t total, allocated, reserved;
+  int64_t limit;  // what torch may reserve, given its memory fraction and other users of the device
+  bool has_blocks_awaiting_stream;
+};
+
+// Of the devices that this process uses. Empty until attach_to_cuda() has succeeded.
+std::vector<DeviceRoom> cuda_rooms();
 
 }  // namespace graphtrace::hooks

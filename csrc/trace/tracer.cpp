@@ -4,24 +4,27 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <ctime>
 #include <unordered_set>
 
-#include "trace/alarms.h"
+#include "support/clock.h"
 #include "trace/blocks.h"
 #include "trace/deferred_nodes.h"
 #include "trace/event_log.h"
+#include "trace/listener.h"
+#include "trace/piles.h"
 
 namespace graphtrace::tracer {
 namespace {
 
 constexpr size_t kTimelinePoints = 1024;
 
-uint64_t clock = 0, last_backward = 0, backward_passes = 0;
-bool was_in_backward = false;
+uint64_t clock = 0, last_run = 0, oldest_run = 0;
+std::atomic<uint64_t> backwards = 0;
 std::atomic<int32_t> step_number = 0;  // restarts with tracing
 uint16_t boundaries = 0;               // does not
-int64_t live = 0, live_on_cpu = 0, floor = 0, peak = 0;
+int64_t live = 0, live_on_cpu = 0, floor = 0, peak = 0, lowest_floor = 0;
+int64_t milestone_bytes = 1 << 16;
+uint64_t milestone_backwards = 2;
 
 auto& points = *new std::vector<Sample>;
 size_t samples_per_point = 1, samples_in_last_point = 0;
@@ -47,7 +50,8 @@ AllocatingInstructions allocating;
 Call call_of(python::Frame* top) { return {top, top ? python::instruction(top) : nullptr}; }
 
 void give_up(const std::exception& error) {
-  if (on.exchange(false)) std::fprintf(stderr, "graphtrace: tracing is off: %s\n", error.what());
+  // Not to standard error, which is the job's: the watcher or the next capture tells of it.
+  if (on.exchange(false)) std::snprintf(fault, sizeof fault, "%s", error.what());
 }
 
 [[gnu::always_inline]] inline Place place_of(ThreadState& thread, Device device,
@@ -64,11 +68,15 @@ void give_up(const std::exception& error) {
               activity.backward,
               activity.grad_mode};
   if (activity.backward) {
-    last_backward = clock;
     // AccumulateGrad has no line of its own, and runs right after the node that feeds it.
-    if (activity.running_node) thread.last_running_node = activity.running_node;
+    if (const uint64_t node = activity.running_node) {
+      thread.last_running_node = node;
+      if (node > std::exchange(last_run, node)) ++backwards;
+      if (!oldest_run || node < oldest_run) oldest_run = node;
+    }
     prefetch(&record_for(thread.last_running_node - 3));  // nodes run newest first
-    if (const NodeRecord* record = find_record(thread.last_running_node)) {
+    if (NodeRecord* record = find_record(thread.last_running_node)) {
+      record->ran = true;
       // Skipping the links of higher-order passes keeps a chain of sites from growing for ever.
       const bool is_link = record->maybe_in_backward && record->site->forward;
       place.forward = is_link ? record->site->forward.get() : record->site.get();
@@ -96,7 +104,7 @@ void give_up(const std::exception& error) {
     trim_sites();
     place = place_of(thread, place.device, place.frame_address, activity);
     place.walk = walk_python_stack(place.top, deep.load(std::memory_order_relaxed));
-    if (Site* site = find_site(place, clock)) return site;
+    if (Site* site = find_site(place)) return site;
     lock.unlock();
     const NativeStack native = unwind(place.frame_address);
     lock.lock();
@@ -107,8 +115,9 @@ void give_up(const std::exception& error) {
 
 [[gnu::always_inline]] inline void record_nodes(uint64_t first, int count, Site* site, int32_t step,
                                                 bool backward) {
+  const auto passes = static_cast<uint32_t>(backwards.load(std::memory_order_relaxed));
   for (uint64_t node = first; node < first + count; ++node)
-    record_for(node) = {node, site, step, backward};
+    record_for(node) = {node, site, clock, step, passes, backward};
   prefetch(record_for(first + count).site.get());  // which the next record releases
   prefetch(&record_for(first + count + 6));
 }
@@ -159,10 +168,17 @@ uint64_t claim_node(ThreadState& thread, const Place& place, const Site* site) {
   site->live_blocks += sign;
 }
 
+[[gnu::always_inline]] inline bool has_reached_milestone() {
+  const uint64_t passes = backwards.load(std::memory_order_relaxed);
+  if (live < milestone_bytes && passes < milestone_backwards) return false;
+  milestone_bytes = std::max(milestone_bytes, 2 * live);
+  while (milestone_backwards <= passes) milestone_backwards *= 2;
+  return true;
+}
+
 [[gnu::hot]] Sample take_sample() {
-  timespec now;
-  clock_gettime(CLOCK_REALTIME_COARSE, &now);
-  const Sample taken{now.tv_sec + 1e-9 * now.tv_nsec, step_number, live, floor, peak};
+  const Sample taken{seconds(CLOCK_REALTIME_COARSE), step_number, live, floor, peak};
+  lowest_floor = std::min(lowest_floor, floor);
   floor = peak = live;
   const auto merge = [](const Sample& a, const Sample& b) {
     return Sample{b.time, b.step, b.live, std::min(a.floor, b.floor), std::max(a.peak, b.peak)};
@@ -198,17 +214,16 @@ uint64_t claim_node(ThreadState& thread, const Place& place, const Site* site) {
 
   const uint64_t made = claim_node(thread, place, site);
   Block& block = blocks[address_of(address)];
-  if (block.size) [[unlikely]]
+  if (block.size || block.site) [[unlikely]]
     count(block, -1);  // its owner freed it behind the allocator's back
   block = {site,    size,        activity.backward ? activity.running_node : made,
            ++clock, step_number, device};
   count(block, +1);
-  if (event_log::is_on()) event_log::allocated(address_of(address), block);
-  bool ring = alarms::has_piled_up(*site, size);
-  if (!step_number && !std::exchange(was_in_backward, activity.backward) && activity.backward)
-    ring |= alarms::counts_as_pile_up(++backward_passes, clock);
+  if (event_log::is_on() && size) event_log::allocated(address_of(address), block);
+  const bool is_pile = piles::has_piled_up(*site, size);
+  if (!is_pile && !has_reached_milestone()) return;
   lock.unlock();
-  if (ring) alarms::ring();
+  if (listener::on_alarm) listener::on_alarm(is_pile);
 } catch (const std::exception& error) {
   give_up(error);
 }
@@ -218,11 +233,20 @@ uint64_t claim_node(ThreadState& thread, const Place& place, const Site* site) {
   if (adoptions) freed_during_adoption.insert(address_of(address));
   if (const Block* block = blocks.find(address_of(address))) {
     count(*block, -1);
-    if (event_log::is_on()) event_log::freed(address_of(address), *block);
+    if (event_log::is_on() && block->size) event_log::freed(address_of(address), *block);
     blocks.erase(address_of(address));
   }
 } catch (const std::exception& error) {
   give_up(error);
+}
+
+void was_read(const void* data, const void* context, bool by_join) noexcept {
+  Locked locked(tracer_lock);
+  Block* block = blocks.find(address_of(data));
+  if (!block && context != data) block = blocks.find(address_of(context));
+  if (!block) return;
+  block->set_read(clock);
+  if (block->site && !by_join) block->site->used = clock;
 }
 
 [[gnu::hot]] bool defer_node(uint64_t sequence) noexcept {
@@ -277,7 +301,7 @@ void install() {
 void start() {
   Locked locked(tracer_lock);
   step_number = 0;
-  floor = peak = live;
+  floor = peak = lowest_floor = live;
   points.clear();
   points.reserve(kTimelinePoints);  // or the watcher would see it grow
   samples_per_point = 1;
@@ -310,7 +334,19 @@ std::vector<Sample> timeline() {
 
 Counters counters() {
   Locked locked(tracer_lock);
-  return {step_number, live, live_on_cpu, clock, last_backward};
+  return {step_number, live, live_on_cpu, clock, backwards};
+}
+
+uint64_t backward_passes() { return backwards.load(std::memory_order_relaxed); }
+
+int64_t take_floor() {
+  Locked locked(tracer_lock);
+  return std::min(std::exchange(lowest_floor, INT64_MAX), floor);
+}
+
+uint64_t take_oldest_run() {
+  Locked locked(tracer_lock);
+  return std::exchange(oldest_run, 0);
 }
 
 }  // namespace graphtrace::tracer

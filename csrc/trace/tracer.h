@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "support/wire.h"
+
 namespace graphtrace {
 
 using Device = int16_t;  // a CUDA index, or:
@@ -25,6 +27,7 @@ namespace tracer {
 
 inline std::atomic<bool> on{false};
 inline std::atomic<bool> deep{false};
+inline char fault[200];  // why tracing turned itself off, if it did
 inline bool is_on() { return on.load(std::memory_order_relaxed); }
 
 // What torch knows about the calling thread.
@@ -38,6 +41,7 @@ struct Activity {
 // The hooks. They never throw: a fault turns tracing off.
 void allocated(const void* address, int64_t size, Device device, const Activity&) noexcept;
 void freed(const void* address) noexcept;
+void was_read(const void* data, const void* context, bool by_join) noexcept;
 bool defer_node(uint64_t sequence) noexcept;  // if it declines, call node_created()
 void node_created(uint64_t node, const Activity&) noexcept;
 
@@ -64,12 +68,24 @@ Sample sample();
 Sample step();
 std::vector<Sample> timeline();
 
+inline void write(Wire& wire, const std::vector<Sample>& samples) {
+  wire.table("timeline", samples)("time", &Sample::time)("step", &Sample::step)(
+      "live", &Sample::live)("floor", &Sample::floor)("peak", &Sample::peak);
+}
+
 struct Counters {
   int64_t step, live, live_on_cpu;
-  uint64_t clock;          // counts allocations
-  uint64_t last_backward;  // the clock when backward last ran
+  uint64_t clock;  // counts allocations
+  uint64_t backward_passes;
 };
 Counters counters();
+uint64_t backward_passes();
+
+// The least that has been live since the last call.
+int64_t take_floor();
+
+// The key of the oldest node that backward has run since the last call, or 0.
+uint64_t take_oldest_run();
 
 }  // namespace tracer
 }  // namespace graphtrace

@@ -3,11 +3,12 @@
 import re
 
 from graphtrace.advice.case import SAME, Advice, Case
+from graphtrace.model.paths import Hop, Link
 
 
 def notebook_results(case: Case) -> Advice | None:
     is_result = re.fullmatch(r"Out|_oh|_{1,3}|_\d+|_\*|user_ns_hidden", case.reference.name)
-    if not case.in_ipython or not (is_result or "displayhook" in case.reference.expression):
+    if not case.in_ipython or not (is_result or case.reference.passes("displayhook")):
         return None
     return Advice(
         "IPython keeps the result of every cell, in Out, _ and hidden copies of them.",
@@ -18,7 +19,7 @@ def notebook_results(case: Case) -> Advice | None:
 
 
 def last_error(case: Case) -> Advice | None:
-    if not re.search(r"last_(traceback|value|exc)|InteractiveTB", case.reference.expression):
+    if not case.reference.passes("last_traceback", "last_value", "last_exc", "InteractiveTB"):
         return None
     return Advice(
         "The interpreter keeps the last error's traceback, and every local of its frames.",
@@ -29,7 +30,7 @@ def last_error(case: Case) -> Advice | None:
 
 
 def stored_exception(case: Case) -> Advice | None:
-    if ".tb_frame" not in case.passes:
+    if Hop(Link.ATTRIBUTE, "tb_frame") not in case.hops:
         return None
     return Advice(
         f"{case.name} keeps exceptions, and each traceback keeps every local of the failed calls.",
@@ -42,7 +43,7 @@ def stored_exception(case: Case) -> Advice | None:
 
 
 def suspended_generator(case: Case) -> Advice | None:
-    if not case.piles or not {"generator", "coroutine", "async_generator"} & case.passes:
+    if not case.piles_up or not {"generator", "coroutine", "async_generator"} & case.types:
         return None
     return Advice(
         f"{case.name} keeps unfinished generators, and each keeps its locals.",
@@ -52,7 +53,7 @@ def suspended_generator(case: Case) -> Advice | None:
 
 
 def function_cache(case: Case) -> Advice | None:
-    if case.reference.owner_type != "_lru_cache_wrapper":
+    if not case.is_leak or case.reference.owner_type != "_lru_cache_wrapper":
         return None
     return Advice(
         f"The cache of {case.name} keeps its arguments and results. On a method, "
@@ -64,7 +65,7 @@ def function_cache(case: Case) -> Advice | None:
 
 
 def hooks_pile_up(case: Case) -> Advice | None:
-    if not case.piles or not case.reference.name.endswith("_hooks"):
+    if not case.piles_up or not case.reference.name.endswith("_hooks"):
         return None
     return Advice(
         f"Hooks are added to {case.name} and never removed, and each keeps what it refers to.",
@@ -74,7 +75,11 @@ def hooks_pile_up(case: Case) -> Advice | None:
 
 
 def optimizer_grows(case: Case) -> Advice | None:
-    if not case.piles or not re.search(r"param_groups|opt\w*\.state\b", case.reference.expression):
+    if (
+        not case.piles_up
+        or not case.is_in_optimizer
+        or not case.reference.passes("param_groups", "state")
+    ):
         return None
     return Advice(
         "The optimizer keeps every parameter that it was ever given, and its state.",
@@ -83,7 +88,18 @@ def optimizer_grows(case: Case) -> Advice | None:
     )
 
 
+def collective_handles(case: Case) -> Advice | None:
+    if not case.piles_up or "Work" not in case.types:
+        return None
+    return Advice(
+        f"{case.name} keeps the handles of collectives, and each keeps its tensors even after wait().",
+        f"drop each handle once you have waited for it, as {case.reference.container}.clear() does.",
+        SAME,
+    )
+
+
 RULES = (
+    collective_handles,
     notebook_results,
     last_error,
     stored_exception,

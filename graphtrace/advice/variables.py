@@ -1,113 +1,31 @@
-"""Advice for the program's own variables. The last rule fits everything."""
+"""Advice for variables that keep plain tensors. The last rule fits everything."""
 
-import ast
-import re
+from graphtrace.advice.case import SAME, Advice, Case
 
-from graphtrace.advice.case import SAME, UNLESS_BACKWARD, Advice, Case
+
+def scalar_on_a_buffer(case: Case) -> Advice | None:
+    if case.kind != "view" or not case.holds_scalars_on_buffers:
+        return None
+    method = "clone" if case.needs_tensors else "item"
+    return Advice(
+        f"{case.name} keeps scalars, and each keeps the whole buffer that it came from. On the "
+        "CPU, a loss such as mse_loss reduces in such a buffer, and detach() does not copy.",
+        f"store the {method}() of each.",
+        SAME,
+        case.with_value(method),
+    )
 
 
 def small_view(case: Case) -> Advice | None:
     if case.kind != "view":
         return None
+    is_array = case.target_type == "ndarray"
     return Advice(
         f"{case.name} keeps slices, and a slice keeps the whole buffer that it was cut from. "
         "detach(), and cpu() of a CPU tensor, do not copy.",
-        "store a clone() of the slice"
-        + (", or in NumPy a copy()." if "ndarray" in case.passes else "."),
+        f"store a {'copy' if is_array else 'clone'}() of the slice.",
         SAME,
-        case.with_value("clone"),
-    )
-
-
-def sliding_window(case: Case) -> Advice | None:
-    if case.kind != "graph" or case.piles or not case.chained:
-        return None
-    if "CopySlices" in case.passes:
-        cause = (
-            f"Writing into {case.name} adds to its graph, and overwriting a row removes nothing."
-        )
-    elif (
-        case.store
-        and case.store.reads_itself
-        and re.search(r"(cat|stack|roll)\(", case.store.value)
-    ):
-        cause = f"Each {case.name} is computed from the last, so a row sliced out keeps its graph."
-    else:
-        return None
-    return Advice(
-        cause,
-        "keep the rows in a collections.deque(maxlen=...) and torch.stack() them when you need "
-        "them. If you need no gradients through older rows, detach() them instead.",
-        "With the deque, gradients through the window stay the same; detach() cuts them.",
-    )
-
-
-def optimised_by_hand(case: Case) -> Advice | None:
-    store = case.store
-    if not (case.has_one_leaf and store and store.reads_itself and store.how == "assign"):
-        return None
-    if case.kind != "graph" or case.piles:
-        return None
-    return Advice(
-        f"Each {case.name} is computed from the last with gradients on, so its graph reaches back "
-        "to the first.",
-        "make the new value a leaf again, with detach().requires_grad_().",
-        f"Gradients with respect to the current {case.name} stay the same.",
-        case.with_value("detach", "requires_grad_"),
-    )
-
-
-def running_total(case: Case) -> Advice | None:
-    store = case.store
-    if case.kind != "graph" or case.piles or not store or not case.chained:
-        return None
-    is_arithmetic = isinstance(ast.parse(store.value or "0", mode="eval").body, ast.BinOp)
-    if store.how != "update" and not (store.reads_itself and is_arithmetic):
-        return None
-    left = "the nodes of every step's graph" if case.is_spent else "every step's graph"
-    return Advice(
-        f"{case.name} is updated from a tensor that requires grad, so it keeps {left}.",
-        "detach() the value, or make the update under torch.no_grad().",
-        f"Gradients stay the same, unless you call backward() through {case.name}.",
-        case.with_value("detach"),
-    )
-
-
-def carried_state(case: Case) -> Advice | None:
-    if case.kind != "graph" or case.piles or not case.chained:
-        return None
-    return Advice(
-        f"{case.name} is carried from step to step with its graph, which reaches "
-        "back to the first.",
-        f"detach() {case.name} between steps, or run under torch.no_grad() if you never "
-        "call backward().",
-        "This changes gradients: they stop at the step's start (truncated backpropagation).",
-    )
-
-
-def graphs_pile_up(case: Case) -> Advice | None:
-    if case.kind != "graph" or not case.piles:
-        return None
-    cause = f"{case.name} keeps tensors that require grad, and each keeps the graph that made it."
-    if case.bound:
-        cause += f" It stops growing at {case.bound:,} items."
-    fix = "detach() them before you store them, or take the item() of a scalar."
-    if case.is_spent:
-        cause += " backward() freed the activations, but not the nodes."
-    elif not case.was_backpropagated:
-        fix += " If this is evaluation, run it under torch.no_grad()."
-    return Advice(cause, fix, UNLESS_BACKWARD, case.with_value("detach"))
-
-
-def one_graph(case: Case) -> Advice | None:
-    if case.kind != "graph":
-        return None
-    return Advice(
-        f"{case.name} keeps an autograd graph"
-        + ("." if case.is_spent else ", and all that it saved for backward."),
-        "delete or detach() it once you are done; with no backward() to come, use torch.no_grad().",
-        UNLESS_BACKWARD,
-        case.with_value("detach"),
+        case.with_value("copy" if is_array else "clone"),
     )
 
 
@@ -117,15 +35,39 @@ def parameters(case: Case) -> Advice | None:
     return Advice(f"{case.name} holds parameters, and their gradients if they have any.")
 
 
+def tensors_in_use(case: Case) -> Advice | None:
+    if case.is_leak:
+        return None
+    if case.piles and case.bound:
+        return Advice(f"{case.name} keeps tensors, and stops growing at {case.bound:,} items.")
+    return Advice(f"{case.name} refers to this memory.")
+
+
+def entries_pile_up(case: Case) -> Advice | None:
+    if not case.piles or not case.is_mapping:
+        return None
+    return Advice(
+        f"{case.name} gains entries and loses none.",
+        "pop() each entry once it is used, or drop the oldest when there are too many, or store "
+        "only the numbers that you need.",
+        SAME,
+    )
+
+
 def tensors_pile_up(case: Case) -> Advice | None:
     if not case.piles:
         return None
-    if case.bound:
-        return Advice(f"{case.name} keeps tensors, and stops growing at {case.bound:,} items.")
+    if case.holds_scalars and not case.needs_tensors:
+        return Advice(
+            f"{case.name} keeps scalar tensors, and each takes an allocator block and several objects.",
+            "store the item() of each, or the tolist() of their torch.stack().",
+            SAME,
+            case.with_value("item"),
+        )
+    bound = " bound it as collections.deque(maxlen=...) does," * (case.container_type == "list")
     return Advice(
         f"{case.name} keeps every item that it is given.",
-        "remove items once they are used, bound it as collections.deque(maxlen=...) does, or store "
-        "only the numbers that you need.",
+        f"remove items once they are used,{bound} or store only the numbers that you need.",
         SAME,
     )
 
@@ -134,34 +76,26 @@ def linked_objects(case: Case) -> Advice | None:
     if not case.link:
         return None
     return Advice(
-        f"{case.name} leads through `{case.link}` to the one before it, and so to them all.",
-        f"copy what you need from the older ones, and set `{case.link}` to None.",
+        f"{case.name} leads through `.{case.link}` to the one before it, and so to them all.",
+        f"copy what you need from the older ones, and set `.{case.link}` to None.",
         SAME,
     )
 
 
 def plain_reference(case: Case) -> Advice | None:
-    grows = case.store and case.store.reads_itself
-    return Advice(
-        f"Each {case.name} keeps all of the one before."
-        if grows
-        else f"{case.name} refers to this memory.",
-        "keep only the part that you still need."
-        if grows
-        else "delete it, or set it to None, once you are done.",
-        SAME,
-    )
+    if case.store and case.store.reads_itself:
+        cause = f"Each {case.name} keeps all of the one before."
+        return Advice(cause, "keep only the part that you still need.", SAME)
+    cause = f"{case.name} refers to this memory."
+    return Advice(cause, "delete it, or set it to None, once you are done.", SAME)
 
 
 RULES = (
+    scalar_on_a_buffer,
     small_view,
-    sliding_window,
-    optimised_by_hand,
-    running_total,
-    carried_state,
-    graphs_pile_up,
-    one_graph,
     parameters,
+    tensors_in_use,
+    entries_pile_up,
     tensors_pile_up,
     linked_objects,
     plain_reference,

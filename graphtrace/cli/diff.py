@@ -11,9 +11,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("earlier", type=Path)
     parser.add_argument("later", type=Path)
     output.add_arguments(parser)
+    output.add_ignore_argument(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
     earlier = open_snapshot(arguments.earlier)
-    output.write_report(open_snapshot(arguments.later).diff(earlier), arguments)
+    output.write_report(open_snapshot(arguments.later).diff(earlier, arguments.ignore), arguments)
     return 0

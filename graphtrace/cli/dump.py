@@ -21,7 +21,7 @@ def main(arguments: argparse.Namespace) -> int:
     from graphtrace.supervisor import directory
 
     folder = arguments.directory
-    waiting = {s["stem"]: s for s in directory.statuses(folder)[0] if directory.is_running(s)}
+    waiting = {e.stem: e.status for e in directory.entries(folder)[0] if e.status.is_running()}
     if not waiting:
         raise GraphtraceError(f"no running job is being watched in {folder}")
     request = os.urandom(8).hex()
@@ -32,11 +32,15 @@ def main(arguments: argparse.Namespace) -> int:
     deadline = time.monotonic() + arguments.timeout
     while waiting and time.monotonic() < deadline:
         time.sleep(0.2)
-        for status in directory.statuses(folder)[0]:
-            if status["stem"] in waiting and (status["dump"] == request or status["finished"]):
-                suffix = directory.DUMP if status["dump"] == request else directory.SNAPSHOT
-                print(directory.file_of(waiting.pop(status["stem"]), suffix), flush=True)
+        for entry in directory.entries(folder)[0]:
+            has_answered = entry.status.dump == request
+            if entry.stem in waiting and (has_answered or entry.status.finished):
+                del waiting[entry.stem]
+                if (
+                    file := entry.file(directory.DUMP if has_answered else directory.SNAPSHOT)
+                ).exists():
+                    print(file, flush=True)
     if waiting:
-        ranks = ", ".join(str(status["rank"]) for status in waiting.values())
-        raise GraphtraceError(f"no answer within {arguments.timeout:g} s from rank {ranks}")
+        names = ", ".join(status.label for status in waiting.values())
+        raise GraphtraceError(f"no answer within {arguments.timeout:g} s from {names}")
     return 0

@@ -21,6 +21,16 @@ def add_arguments(parser: argparse.ArgumentParser, formats: tuple[str, ...] = FO
     )
 
 
+def add_ignore_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="a holder that is meant to grow, such as replay.memory; * matches anything",
+    )
+
+
 def write_report(report: "Report", arguments: argparse.Namespace) -> None:
     from graphtrace.reports import text
 

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from graphtrace.cli import output, script
+from graphtrace.cli import output, program
 from graphtrace.errors import GraphtraceError
 from graphtrace.reports.style import wants_colour
 
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--format", choices=("text", "json"), default="text")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: standard error")
-    script.add_arguments(parser)
+    program.add_arguments(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -51,7 +51,12 @@ def main(arguments: argparse.Namespace) -> int:
         except GraphtraceError as error:
             failures.append(error)
 
-    error = script.execute(arguments, start)
+    from graphtrace.runtime import script
+
+    chosen = program.chosen(arguments)
+    if chosen.is_command:
+        arguments.parser.error("name a script, or a module after -m")
+    error = script.execute(chosen.words, chosen.is_module, start)
     try:
         if not profilers:
             raise failures[0] if failures else GraphtraceError("the program did not import torch")

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     from graphtrace.reports import memory_viz
-    from graphtrace.supervisor import merge
+    from graphtrace.supervisor import directory, merge
 
     path, target = arguments.path, arguments.output
     if target and target.exists() and target.samefile(path):
@@ -29,9 +29,11 @@ def main(arguments: argparse.Namespace) -> int:
             raise GraphtraceError("the memory-viz format is binary: add -o FILE")
         output.write(memory_viz.render(open_snapshot(path).tables), target)
     elif path.is_dir():
-        output.write_report(merge.merged_report(path), arguments)
+        output.write_report(merge.report_on(path), arguments)
     else:
-        report = merge.read_report(path) if path.suffix == ".json" else open_snapshot(path).report()
+        report = (
+            directory.read_report(path) if path.suffix == ".json" else open_snapshot(path).report()
+        )
         output.write_report(report, arguments)
     return 0
 
@@ -43,8 +45,8 @@ def open_snapshot(path: Path) -> "Snapshot":
 
     if not path.is_dir():
         return load(path)
-    for status in merge.read_run(path)[0]:
-        if (file := directory.file_of(status, directory.SNAPSHOT)).exists():
+    for entry in merge.read_run(path)[0]:
+        if (file := entry.file(directory.SNAPSHOT)).exists():
             return load(file)
     raise GraphtraceError(
         f"{path} has no snapshot yet: `graphtrace dump` asks a running job for one"

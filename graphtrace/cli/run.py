@@ -1,18 +1,10 @@
 import argparse
 import os
-import shlex
-import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from graphtrace.cli import script
-from graphtrace.reports.style import printable, wants_colour
+from graphtrace.cli import output, program
 
-if TYPE_CHECKING:
-    from graphtrace.model.finding import Finding
-    from graphtrace.watcher.watcher import Watcher
-
-HELP = "run a script, and report what holds its memory"
+HELP = "run a script or a command, and report what holds its memory"
 LEAKED, NOT_WATCHED = 3, 2
 
 
@@ -28,46 +20,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--fail-on-leak",
         action="store_true",
-        help=f"exit with {LEAKED} if the script succeeds but leaks",
+        help=f"exit with {LEAKED} if the job succeeds but leaks",
     )
-    script.add_arguments(parser)
+    output.add_ignore_argument(parser)
+    program.add_arguments(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
-    folder, pid, stderr = arguments.output.absolute(), os.getpid(), sys.stderr
-    watchers: list[Watcher] = []
-    is_running = True
+    from graphtrace.cli.job import Job
+    from graphtrace.model.messages import Letter, Orders, Topic
+    from graphtrace.model.settings import ignore_rules
+    from graphtrace.runtime import contacts
+    from graphtrace.runtime.output import say
 
-    def say(message: str) -> None:
-        if not stderr.closed:
-            print(message, file=stderr, flush=True)
+    if not all(arguments.ignore):
+        arguments.parser.error("--ignore takes a path, such as replay.memory")
+    chosen, ignore = program.chosen(arguments), ignore_rules(arguments.ignore)
+    contact, listener = contacts.listen(arguments.output.absolute(), is_watch=False)
+    environment = dict(os.environ)
+    contacts.pass_on([*contacts.inherited(), contact], environment)
+    job = Job(chosen.command_line(), environment)
+    try:
+        orders = Orders(contact, listener, job.pid, os.getpid(), ignore)
+        os.waitpid(contacts.start_supervisor(orders), 0)
+    except OSError as error:
+        say(f"not watching: {error}")
+    exit_code = job.wait()
 
-    def on_leak(leak: "Finding") -> None:
-        from graphtrace.reports import wording
-
-        if is_running:
-            say(printable(f"graphtrace: leak: {wording.headline(leak)}.{wording.time_left(leak)}"))
-
-    def watch() -> None:
-        from graphtrace.watcher.watcher import Watcher
-
-        watchers.append(Watcher(folder, on_leak, for_command=True))
-
-    error = script.execute(arguments, watch)
-    if os.getpid() != pid:  # the script forked, and this is its child
-        return script.exit_status(error)
-    is_running = False
-    if not watchers:
-        say("graphtrace: nothing to report, since the program did not import torch")
-        return script.exit_status(error)
-
-    watchers[0].stop(error)
-    if report := watchers[0].report:
-        from graphtrace.reports import text
-
-        say(f"\n{text.render(report, not stderr.closed and wants_colour(stderr))}\n")
-        shown = folder if os.getcwd() != str(folder.parent) else folder.name
-        say(f"To explore: graphtrace report {shlex.quote(str(shown))} --format html -o report.html")
-    if arguments.fail_on_leak and script.succeeded(error) and (not report or report.leaks):
-        return LEAKED if report else NOT_WATCHED
-    return script.exit_status(error)
+    with job.until_interrupted():
+        letter = Letter(Topic.FINISH, exit_code=exit_code)
+        news = contacts.send(contact, letter, contacts.LONGEST_FINISH_SECONDS)
+        if news is None:
+            say("the supervisor has gone, so there is no report")
+        if arguments.fail_on_leak and exit_code == 0:
+            if news and news.has_leaks:
+                return LEAKED
+            if not news or news.has_gaps or (chosen.is_command and not news.saw_torch):
+                return NOT_WATCHED
+        return job.exit_likewise(exit_code)
+    return job.exit_likewise(exit_code or NOT_WATCHED * arguments.fail_on_leak)

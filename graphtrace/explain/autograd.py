@@ -7,8 +7,10 @@ import numpy as np
 
 from graphtrace.explain.diagnosis import Diagnosis
 from graphtrace.heap import graph
-from graphtrace.snapshots.schema import Array, Flag, Kind, Link
-from graphtrace.snapshots.sites import Record, Tag
+from graphtrace.model.paths import Link
+from graphtrace.model.records import Record
+from graphtrace.snapshots.schema import Array, Flag, Kind
+from graphtrace.snapshots.sites import Tag
 
 
 @dataclass

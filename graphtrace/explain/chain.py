@@ -9,7 +9,9 @@ from graphtrace.heap.holdings import Holding
 from graphtrace.heap.paths import Paths
 from graphtrace.heap.tree import Entry
 from graphtrace.model import units
-from graphtrace.snapshots.schema import Array, Kind, Link
+from graphtrace.model.finding import ChainHop
+from graphtrace.model.paths import Link
+from graphtrace.snapshots.schema import Array, Kind
 
 MOST_HOPS = 24
 MOST_NODE_NAMES = 4
@@ -26,6 +28,13 @@ def loop_edges(paths: Paths, head: int) -> list[int]:
     return []
 
 
+def named_edge(paths: Paths, loop: list[int]) -> int:
+    """The edge of a loop that a programmer named."""
+    tree = paths.tree
+    named = [e for e in loop if tree.link[e] == Link.ATTRIBUTE or paths.is_cell[tree.source[e]]]
+    return next((e for e in named if not paths.hop(e).label.startswith("_")), (named or loop)[0])
+
+
 class Chain:
     def __init__(self, paths: Paths, holding: Holding, end: int, summary: str, steps: int) -> None:
         """`summary` describes the storages like `end`; `steps` is how many the nodes span."""
@@ -36,31 +45,24 @@ class Chain:
         self.loop = loop_edges(paths, self.tree.target.item(first)) if is_cycle else []
 
         self._steps = 0 if is_cycle else steps
-        self.hops = [self._root_hop(first)]
+        self._hops = [self._root_hop(first)]
         self.change_at = 0
         if self.loop:
             self._walk(self.loop, holding)
-            self.hops[-1][1] += ", back at the start"
+            self._hops[-1][1] += ", back at the start"
         self._walk(rest, holding)
         if summary:
-            what = self.hops[-1][1].partition(", one of ")[0]
-            self.hops[-1][1] = ", ".join(filter(None, [what, summary]))
-        if len(self.hops) > MOST_HOPS:
+            what = self._hops[-1][1].partition(", one of ")[0]
+            self._hops[-1][1] = ", ".join(filter(None, [what, summary]))
+        if len(self._hops) > MOST_HOPS:
             keep = max(MOST_HOPS // 2, self.change_at + 1)
-            skipped = self.hops[keep : -MOST_HOPS // 3]
+            skipped = self._hops[keep : -MOST_HOPS // 3]
             if skipped:
-                self.hops[keep : keep + len(skipped)] = [["…", units.counted(len(skipped), "hop")]]
+                self._hops[keep : keep + len(skipped)] = [["…", units.counted(len(skipped), "hop")]]
 
     @property
-    def loop_reference(self) -> int:
-        """The edge of the loop that a programmer named."""
-        tree, paths = self.tree, self.paths
-        named = [
-            e for e in self.loop if tree.link[e] == Link.ATTRIBUTE or paths.is_cell[tree.source[e]]
-        ]
-        return next(
-            (e for e in named if not paths.token(e).startswith("._")), (named or self.loop)[0]
-        )
+    def hops(self) -> list[ChainHop]:
+        return [ChainHop(*hop) for hop in self._hops]
 
     def _route(self, holding: Holding, end: int) -> list[int]:
         tree = self.tree
@@ -70,7 +72,7 @@ class Chain:
         return edges
 
     def _root_hop(self, edge: int) -> list[str]:
-        vertex, name = self.tree.target.item(edge), self.paths.token(edge)
+        vertex, name = self.tree.target.item(edge), str(self.tree.root_of(edge))
         kind, is_root = self.heap.vertices.kind[vertex], self.tree.entry_of(edge) == Entry.ROOT
         if is_root and kind == Kind.NAMESPACE:
             return [f"global in {os.path.basename(self.heap.moment.files.get(name, name))}", ""]
@@ -82,7 +84,7 @@ class Chain:
         tree, paths = self.tree, self.paths
         named = set(np.array(edges, int)[np.isin(edges, holding.edges)].tolist())
         if not named and self.loop and edges is self.loop:
-            named = {self.loop_reference}
+            named = {named_edge(paths, self.loop)}
         shown = [
             edge
             for edge in edges
@@ -96,12 +98,12 @@ class Chain:
                 self._add_nodes(run)
             elif run[0] in named and len(holding.edges) > 1 and not self.loop:
                 many = f"{self._describe(target)}, one of {len(holding.edges):,}"
-                self._add(run[0], paths.common_token(holding.edges), many)
+                self._add(run[0], str(paths.common_hop(holding.edges)), many)
             else:
                 repeats = f" (× {len(run):,})" if len(run) > 1 else ""
-                self._add(run[0], paths.token(run[0]) + repeats, self._describe(target))
+                self._add(run[0], f"{paths.hop(run[0])}{repeats}", self._describe(target))
             if run[0] in named and not self.change_at:
-                self.change_at = len(self.hops) - 1
+                self.change_at = len(self._hops) - 1
 
     def _run_key(self, edge: int, named: set[int]) -> object:
         link = self.tree.link.item(edge)
@@ -114,16 +116,16 @@ class Chain:
     def _add(self, edge: int, token: str, what: str) -> None:
         source = self.tree.source.item(edge)
         if self.tree.link[edge] == Link.SAVED:
-            token = f"{self.heap.type_of(source)} saved {token.removeprefix('._saved_')}"
+            token = f"{self.heap.type_of(source)} saved {self.paths.hop(edge).label}"
         elif self.paths.is_cell[source]:
             scope, _, token = self.heap.name_of(source).rpartition(".")
             if self.change_at or self.loop:
                 what += f", a variable of {scope}"
-            elif self.hops != [[f"local of {scope}", ""]]:
-                self.hops = [[f"closure over {scope}", ""]]
-        elif len(self.hops) == 1 and self.hops[0][1] == "":
+            elif self._hops != [[f"local of {scope}", ""]]:
+                self._hops = [[f"closure over {scope}", ""]]
+        elif len(self._hops) == 1 and self._hops[0][1] == "":
             token = token.removeprefix(".")
-        self.hops.append([token, what])
+        self._hops.append([token, what])
 
     def _add_nodes(self, run: list[int]) -> None:
         nodes = self.tree.target[run]
@@ -137,7 +139,7 @@ class Chain:
         if self._steps > 1 and not self.heap.is_accumulator[nodes[-1]]:
             through, self._steps = f", through {self._steps:,} steps", 0
         token = ".grad_fn" if self.tree.link[run[0]] == Link.GRAD_FN else ".next_functions"
-        self.hops.append([token, " → ".join(names) + through])
+        self._hops.append([token, " → ".join(names) + through])
 
     def _describe(self, vertex: int) -> str:
         heap = self.heap

@@ -1,23 +1,28 @@
-"""Runs the analysis on one heap: its holders, and given earlier ledgers, its leaks."""
+"""Runs the analysis on one heap, as far as it is asked to."""
 
 import hashlib
 from functools import cached_property
 
 import numpy as np
 
-from graphtrace.explain.explainer import Evidence, Explainer, bound_of
+from graphtrace.explain import breakdown
+from graphtrace.explain.explainer import Explainer
+from graphtrace.explain.subject import HeapFacts, Subject
 from graphtrace.heap.holdings import Holding, Holdings, holding_of
-from graphtrace.heap.ledger import SMALLEST_LEAK, Growth, Ledger
+from graphtrace.heap.ledger import Growth, Ledger
 from graphtrace.heap.ownership import Ownership
 from graphtrace.heap.paths import Paths
 from graphtrace.heap.patterns import Patterns
-from graphtrace.heap.tree import Entry, Tree
-from graphtrace.model.finding import Finding
-from graphtrace.snapshots.heap import NODE_WEIGHT, Heap
+from graphtrace.heap.tree import Tree
+from graphtrace.model.finding import FindingRecord, size_order
+from graphtrace.model.paths import Path
+from graphtrace.model.report import ReportRecord
+from graphtrace.model.verdict import Reason
+from graphtrace.snapshots.heap import Heap
 
-
-def largest_first(findings: list[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda f: (-f.bytes, -f.shared_bytes, -f.nodes, f.paths))
+MOST_HOLDERS = 200
+# A report leaves out a holder that is under both of these: bytes, and a share of the largest.
+FEW_BYTES, SMALL_SHARE = 4096, 0.01
 
 
 class Diagnosis:
@@ -29,16 +34,16 @@ class Diagnosis:
         return Paths(Tree(self.heap))
 
     @cached_property
-    def evidence(self) -> Evidence:
-        return Evidence(self.paths)
+    def facts(self) -> HeapFacts:
+        return HeapFacts(self.paths)
 
     @cached_property
     def holdings(self) -> Holdings:
         return Holdings(Ownership(Patterns(self.paths, families=False), None))
 
     @cached_property
-    def holders(self) -> list[Finding]:
-        return largest_first([finding_of(self.evidence, holding) for holding in self.holdings.all])
+    def holders(self) -> list[FindingRecord]:
+        return sorted(map(self._holder, self.holdings.all), key=size_order)
 
     @cached_property
     def _families(self) -> Patterns:
@@ -48,81 +53,50 @@ class Diagnosis:
     def ledger(self) -> Ledger:
         return Ledger(self._families)
 
-    def why(self, vertex: int) -> Finding:
-        return finding_of(self.evidence, holding_of(self.holdings.ownership.patterns, vertex))
+    def holdings_under(self, growth: Growth) -> list[Holding]:
+        """Anchored where they multiply."""
+        return Holdings(Ownership(self._families, growth)).all
 
-    def grown(self, earlier: list[Ledger]) -> list["Grown"]:
-        """Each holder that has grown through every interval since the first of these ledgers."""
-        growth = Growth([*earlier, self.ledger])
-        if not any(growth.grows(text) for text in self.ledger.amounts):
-            return []
-        holdings = Holdings(Ownership(self._families, growth)).all
-        return [
-            Grown(self.evidence, each, growth) for each in holdings if growth.grows(*each.texts)
-        ]
+    def why(self, vertex: int) -> FindingRecord:
+        return self._holder(holding_of(self.holdings.ownership.patterns, vertex))
 
-
-class Grown:
-    """A holder that grew, which is not yet to say that it leaks."""
-
-    def __init__(self, evidence: Evidence, holding: Holding, growth: Growth) -> None:
-        self.evidence, self.holding, self.growth = evidence, holding, growth
-        self.heap = heap = evidence.heap
-        self.series = growth.series(holding.texts)
-        self.buffers = heap.buffer_rows(holding.vertices)
-        self.nodes = heap.node_rows(holding.vertices[~heap.is_accumulator[holding.vertices]])
-        self.nodes_grow = self.series[-1].nodes > self.series[0].nodes
-
-    def finding(self, since: int = 0) -> Finding:
-        """With its rates from the ledger at position `since` to the last."""
-        first, last = self.growth.ledgers[since], self.growth.ledgers[-1]
-        size = self.series[-1].bytes - self.series[since].bytes
-        nodes = self.series[-1].nodes - self.series[since].nodes
-        steps = (last.step or 0) - (first.step or 0) if self.growth.has_steps else 0
-        only_nodes = size < SMALLEST_LEAK * max(steps, 1) and size < NODE_WEIGHT * nodes
-        found = finding_of(self.evidence, self.holding, only_nodes)
-        found.bytes_per_second = size / max(last.time - first.time, 1e-9)
-        if steps:
-            found.bytes_per_step, found.nodes_per_step = size / steps, nodes / steps
-        return found
-
-    def is_leak(self) -> bool:
-        paths, edge = self.evidence.paths, int(self.holding.edges[0])
-        if paths.tree.entry_of(edge) == Entry.GARBAGE and self.heap.moment.gc_enabled:
-            return False
-        if bound_of(paths, self.holding) and not self.nodes_grow:
-            return False
-        return len(self.series) < 3 or self._keeps_old_things() or self._never_shrank()
-
-    # What is replaced each step can be larger three times running by chance. A leak either keeps
-    # old things, or rebuilds them (by torch.cat, say) and never once shrinks.
-
-    def _keeps_old_things(self) -> bool:
-        heap, (*_, before, previous, _) = self.heap, self.growth.ledgers
-        if self.nodes_grow and len(self.nodes):
-            return not self.growth.has_steps or bool(
-                (heap.nodes.step[self.nodes] < previous.step).any()
-            )
-        clock = heap.buffers.clock[self.buffers]
-        is_old = (clock == 0) | (clock > before.clock) & (clock <= previous.clock)
-        return bool(
-            4 * heap.buffers.size[self.buffers[is_old]].sum()
-            > self.series[-2].bytes - self.series[-3].bytes
+    def report(self, most_holders: int = MOST_HOLDERS) -> ReportRecord[FindingRecord]:
+        """Of what is live, with no word on growth."""
+        heap, sizes = self.heap, breakdown.site_sizes(self.heap)
+        ranked = sorted(self.holders, key=lambda each: -each.held_bytes)
+        least = min(FEW_BYTES, SMALL_SHARE * ranked[0].held_bytes) if ranked else 0
+        shown = [each for each in ranked if each.held_bytes >= least or each.nodes > 64]
+        shown = sorted(shown[:most_holders], key=size_order)
+        return ReportRecord(
+            holders=shown,
+            more_holders=len(ranked) - len(shown),
+            live_bytes=heap.bytes_by_device(heap.row[heap.buffers.vertex]),
+            by_line=breakdown.by_line(heap.sites, sizes, heap.sources),
+            by_module=breakdown.by_module(heap.sites, sizes),
+            timeline=heap.moment.timeline,
+            notes=list(heap.moment.notes),
         )
 
-    def _never_shrank(self) -> bool:
-        sites = self.heap.buffers.site[self.buffers]
-        shrank = self.heap.site_rows.shrank[sites[sites >= 0]]
-        return not self.nodes_grow and not (shrank > self.growth.ledgers[0].clock).any()
+    def gather_sources(self, most_holders: int = MOST_HOLDERS) -> None:
+        """Reads the source that a report on this heap needs, so that a file of it can carry that."""
+        for holder in self.report(most_holders).holders:
+            _ = holder.explanation
+
+    def _holder(self, holding: Holding) -> FindingRecord:
+        return finding_of(Subject(self.facts, holding), Reason.NO_GROWTH)
 
 
-def finding_of(
-    evidence: Evidence, holding: Holding, only_nodes_grow: bool | None = None
-) -> Finding:
-    heap = evidence.heap
+def fingerprint(path: Path) -> str:
+    root, hops = path
+    structure = [int(root.anchorage), *root[1:], *((int(hop.link), hop.label) for hop in hops)]
+    return hashlib.sha256(ascii(structure).encode()).hexdigest()[:16]
+
+
+def finding_of(subject: Subject, reason: Reason) -> FindingRecord:
+    heap, holding = subject.heap, subject.holding
     by_device = heap.bytes_by_device(heap.buffer_rows(holding.freed))
     freed = sum(by_device.values())
-    return Finding(
+    return FindingRecord(
         holding.paths,
         freed,
         by_device,
@@ -130,7 +104,8 @@ def finding_of(
         bool(holding.exact),
         max(0, int(heap.size[holding.vertices].sum()) - freed),
         holding.shared_with,
-        hashlib.sha256(ascii(holding.identity).encode()).hexdigest()[:16],
-        lambda: Explainer(evidence, holding, only_nodes_grow).explain(),
-        bound_of(evidence.paths, holding),
+        fingerprint(holding.identity),
+        subject.bound,
+        reason,
+        _explanation=lambda: Explainer(subject, reason).explain(),
     )

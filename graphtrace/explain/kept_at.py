@@ -1,43 +1,53 @@
 """The statement that stores a holder's reference, from the source. It is never a guess."""
 
 import re
+from typing import NamedTuple
 
-from graphtrace.heap.paths import ANY_ITEM
+from graphtrace.advice.reference import Reference
+from graphtrace.model.authors import Author
 from graphtrace.snapshots.heap import Heap
-from graphtrace.snapshots.schema import Author
 from graphtrace.snapshots.sites import Frame, own_frame
-from graphtrace.source.statements import DEFAULTS, IN_PLACE, Store
+from graphtrace.source.statements import DEFAULTS, IN_PLACE, MADE_BY, Store
+from graphtrace.source.uses import Use
 
 MOST_FILES = 400
-NAME = re.compile(r"\.([\w*]+)")
 
 
-class Reference:
-    """A path as source code would write it: the last name, and the subscripts after that."""
+class Kept(NamedTuple):
+    file: str
+    store: Store
 
-    def __init__(self, tokens: list[str], owner_type: str) -> None:
-        self.is_cell = tokens[1:2] == [""]
-        if self.is_cell:
-            scope, _, variable = tokens[0].rpartition(".")
-            tokens = [scope, f".{variable}", *tokens[2:]]
-        if owner_type.endswith("Queue") and ".queue" in tokens:
-            tokens = [token for token in tokens if token != ".queue"]
-        self.tokens, self.owner_type = tokens, owner_type
-        at = max((at for at, token in enumerate(tokens) if at and NAME.fullmatch(token)), default=0)
-        self.name = tokens[at][1:] if at else ""
-        self.subscripts = [
-            "*" if token in (ANY_ITEM, ".keys()") else token[1:-1] for token in tokens[at + 1 :]
+
+def user_files(heap: Heap, executed: set[Frame]) -> list[str]:
+    seen = [frame.file for frame in sorted(executed) if frame.author == Author.USER]
+    return list(dict.fromkeys([*seen, *heap.moment.files.values()]))[:MOST_FILES]
+
+
+def find_maker(heap: Heap, types: list[str], executed: set[Frame]) -> Kept | None:
+    """The one statement that assigns a new object of the first of these types that has any."""
+    for name in types:
+        found = [
+            Kept(file, store)
+            for file in user_files(heap, executed)
+            for store in heap.sources.stores_to(file, MADE_BY + name)
         ]
-        self.is_variable = at == 1
-        self.root = tokens[0]
+        if found:
+            return found[0] if len(found) == 1 else None
+    return None
 
-    @property
-    def expression(self) -> str:
-        return "".join(self.tokens[1:]).removeprefix(".") or self.root
 
-    @property
-    def container(self) -> str:
-        return re.sub(r"(\[\*\]|\.keys\(\))$", "", self.expression)
+def uses_of(heap: Heap, reference: Reference, kept: Kept | None, executed: set[Frame]) -> list[Use]:
+    """What the user's source does with the reference's container."""
+    scope = _scope(reference) if reference.is_variable else "."
+    scope = kept.store.scope if kept else scope
+    files = [kept.file] if kept and scope != "." else user_files(heap, executed)
+    keys = [each for each in reference.subscripts if each != "*"]
+    return [
+        use
+        for file in (files if reference.name else [])
+        for use in heap.sources.uses_of(file, reference.name)
+        if use.scope == scope and all(a == b for a, b in zip(use.subscripts, keys, strict=False))
+    ]
 
 
 def find_store(
@@ -47,12 +57,11 @@ def find_store(
     has_graph: bool,
     made_at: tuple[Frame, ...],
     executed: set[Frame],
-) -> tuple[str, Store] | None:
+) -> Kept | None:
     """`made_at` is the stack of the held tensor's own node; `executed` are frames that have run."""
     if not reference.name:
         return None
-    seen = [frame.file for frame in sorted(executed) if frame.author == Author.USER]
-    files = list(dict.fromkeys([*seen, *heap.moment.files.values()]))[:MOST_FILES]
+    files = user_files(heap, executed)
     running = {(frame.file, frame.function) for frame in executed}
     found = [
         (file, store)
@@ -75,7 +84,7 @@ def find_store(
     ]
     for test in tests:
         found = [each for each in found if test(*each)] or found
-    return found[0] if len({(file, store.line) for file, store in found}) == 1 else None
+    return Kept(*found[0]) if len({(file, store.line) for file, store in found}) == 1 else None
 
 
 def _writes(store: Store, reference: Reference, piles: bool) -> bool:
@@ -94,7 +103,7 @@ def _writes(store: Store, reference: Reference, piles: bool) -> bool:
 
 def _scope(reference: Reference) -> str:
     """ "main()" for the root "train.main()"; a class's name stays, and the module's goes."""
-    function = re.search(r"((?:[A-Z]\w*\.)*[^.]+\(\).*)", reference.root)
+    function = re.search(r"((?:[A-Z]\w*\.)*[^.]+\(\).*)", reference.path.root.name)
     return function[1] if function else ""
 
 
@@ -102,12 +111,12 @@ def _in_scope(heap: Heap, file: str, store: Store, reference: Reference, has_run
     if store.how == "call":
         return True
     if reference.name == DEFAULTS:
-        return f".{store.target}" in "".join(reference.tokens)
+        return store.target.split(".")[0] in (hop.label for hop in reference.path.hops)
     if not reference.is_variable:
         is_other_class = bool(store.classes) and reference.owner_type not in store.classes
         is_other_class &= "Script" not in reference.owner_type  # which hides the class that it had
         return store.scope == "." and (not is_other_class or has_run and store.how == "register")
-    module = reference.root.removesuffix(f".{_scope(reference)}")
+    module = reference.path.root.name.removesuffix(f".{_scope(reference)}")
     if store.scope == ".":  # module.name, from another file
         return not _scope(reference) and store.target.split(".")[-2] == module.rpartition(".")[2]
     if store.is_parameter and (store.subscripts or store.how == "update"):

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
-from graphtrace.model.finding import Place
+from graphtrace.model.places import Origin, Place
 from graphtrace.snapshots.heap import Heap
 from graphtrace.snapshots.schema import Array
 from graphtrace.snapshots.sites import Frame
@@ -16,7 +16,7 @@ LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?=\.|$)")
 
 
 def place(sources: Sources, frame: Frame | None) -> Place | None:
-    return frame and {"file": frame.file, "line": frame.line, "code": sources.line(*frame[:2])}
+    return frame and Place(frame.file, frame.line, sources.line(frame.file, frame.line))
 
 
 def common_module(weights: dict[str, int]) -> str | None:
@@ -29,8 +29,8 @@ def common_module(weights: dict[str, int]) -> str | None:
     return (heaviest if 2 * weight > families[family].total() else family) or None
 
 
-def origins(heap: Heap, vertices: Array, by_nodes: bool) -> list[Place]:
-    """Largest first. Each also has `sites`, which is for the analysis and not for reports."""
+def origins(heap: Heap, vertices: Array, by_nodes: bool) -> tuple[list[Origin], Array | None]:
+    """Largest first, and the sites of the largest."""
     buffers, nodes = heap.buffer_rows(vertices), heap.node_rows(vertices)
     sites, index = np.unique(
         np.concatenate([heap.buffers.site[buffers], heap.nodes.site[nodes]]), return_inverse=True
@@ -46,7 +46,7 @@ def origins(heap: Heap, vertices: Array, by_nodes: bool) -> list[Place]:
             by_line[frame.file, frame.line].append(at)
     first, second = (counts, sizes) if by_nodes else (sizes, counts)
 
-    def describe(file: str, line: int, rows: list[int]) -> Place:
+    def describe(file: str, line: int, rows: list[int]) -> Origin:
         ops: Counter[str | None] = Counter()
         modules: Counter[str] = Counter()
         classes: dict[str, str | None] = {}
@@ -59,18 +59,18 @@ def origins(heap: Heap, vertices: Array, by_nodes: bool) -> list[Place]:
             kind for name, kind in classes.items() if module in (name, LAYER_NUMBER.sub("*", name))
         }
         heaviest = int(sites[max(rows, key=first.__getitem__)])
-        return {
-            "file": file,
-            "line": line,
-            "op": ops.most_common(1)[0][0],
-            "bytes": int(sizes[rows].sum()),
-            "nodes": int(counts[rows].sum()),
-            "module": module,
-            "module_class": kinds.pop() if len(kinds) == 1 else None,
-            "code": heap.sources.line(file, line),
-            "stack": list(map(str, heap.sites.origin_stack(heaviest))),
-            "sites": sites[rows],
-        }
+        return Origin(
+            file,
+            line,
+            heap.sources.line(file, line),
+            op=ops.most_common(1)[0][0],
+            bytes=int(sizes[rows].sum()),
+            nodes=int(counts[rows].sum()),
+            module=module,
+            module_class=kinds.pop() if len(kinds) == 1 else None,
+            stack=list(map(str, heap.sites.origin_stack(heaviest))),
+        )
 
     ranked = sorted(by_line.items(), key=lambda e: (-first[e[1]].sum(), -second[e[1]].sum(), e[0]))
-    return [describe(*line, rows) for line, rows in ranked[:MOST_ORIGINS]]
+    found = [describe(*line, rows) for line, rows in ranked[:MOST_ORIGINS]]
+    return found, sites[ranked[0][1]] if ranked else None

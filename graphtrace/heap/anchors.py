@@ -5,7 +5,9 @@ import numpy as np
 from graphtrace.heap.ledger import Growth
 from graphtrace.heap.patterns import RESTART, Pattern, Patterns
 from graphtrace.heap.tree import Entry
-from graphtrace.snapshots.schema import Array, Author, Flag, Kind, Link
+from graphtrace.model.authors import Author
+from graphtrace.model.paths import GRAD, Link
+from graphtrace.snapshots.schema import Array, Flag, Kind
 
 MOST_BESIDES_PARAMETERS = 0.05
 
@@ -40,11 +42,11 @@ class Anchors:
             return False
         if pattern.is_linked:
             return True
-        if self.growth and pattern.weight and self.growth.grows(pattern.text):
-            if self.growth.multiplies(pattern.text):
+        if self.growth and pattern.weight and self.growth.grows(pattern.path):
+            if self.growth.multiplies(pattern.path):
                 return True
             named = [child for child in pattern.children if child.link < Link.GRAD_FN]
-            if any(self.growth.grows(child.text) for child in named):
+            if any(self.growth.grows(child.path) for child in named):
                 return False
         if kind == Kind.TENSOR:
             return not any(_matters(child, pattern) for child in pattern.children)
@@ -59,7 +61,7 @@ class Anchors:
             child.link == RESTART
             and self.patterns.kind_of(child) == Kind.CELL
             and author[target[child.edge]] != Author.USER
-            and not (self.growth and self.growth.grows(child.text))
+            and not (self.growth and self.growth.grows(child.path))
             for child in pattern.children
         )
 
@@ -79,7 +81,7 @@ def _matters(attribute: Pattern, tensor: Pattern) -> bool:
     """Whether a tensor's attribute is a story of its own: a .grad with a graph, or heavy hooks."""
     if attribute.link != Link.ATTRIBUTE:
         return False
-    if attribute.text.endswith(".grad"):
+    if attribute.path.hops[-1:] == (GRAD,):
         return attribute.nodes > 0
     return 2 * attribute.weight > tensor.weight
 

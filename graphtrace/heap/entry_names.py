@@ -1,28 +1,22 @@
-"""Words for the vertices that no edge explains. A torch mechanism is named only on evidence."""
+"""Roots for the vertices that no edge explains. A torch mechanism is named only on evidence."""
 
 import os
 
 import numpy as np
 
 from graphtrace.heap import graph
+from graphtrace.model.paths import Anchorage, Root
 from graphtrace.snapshots.heap import Heap
 from graphtrace.snapshots.schema import Array, Kind
 
-NATIVE = "native code"
-CYCLE = "reference cycle"
-AUTOCAST = "the autocast weight cache"
-CUBLAS = "cuBLAS workspaces"
-FAILED_BACKWARD = "the autograd engine's queue, after a failed backward"
-PROFILER = "the profiler, which is recording shapes"
-STREAM = "freed blocks that a CUDA stream may still use"
-LANDMARKS = {"autocast": AUTOCAST, "cublas": CUBLAS}
+LANDMARKS = {"autocast": Anchorage.AUTOCAST, "cublas": Anchorage.CUBLAS}
 ROOT_ENTRY, NATIVE_ENTRY = 0, 1
 
 
 def name_entries(
     heap: Heap, entered: Array, entry: Array, parent: Array
-) -> tuple[list[str], Array]:
-    """The names, and each entry's index among them. Entries of one shape and origin share one."""
+) -> tuple[list[Root], Array]:
+    """The roots, and each entry's index among them. Entries of one shape and origin share one."""
     vertices, buffers = heap.vertices, heap.buffers
     on_top = (parent[entered] == len(heap)) & (entry != ROOT_ENTRY)
     largest = _largest_buffers(heap, parent)[entered] if on_top.any() else np.full(len(entry), -1)
@@ -48,7 +42,7 @@ def name_entries(
     for row in facts:
         mixed = (mixed ^ row) * np.uint64(0x9E3779B97F4A7C15) + (mixed >> np.uint64(29))
     _, examples, index = np.unique(mixed, return_index=True, return_inverse=True)
-    names = [_name(heap, *facts[:, at].astype(np.int64).tolist()) for at in examples]
+    names = [_root(heap, *facts[:, at].astype(np.int64).tolist()) for at in examples]
     ids = {name: at for at, name in enumerate(dict.fromkeys(names))}
     return list(ids), np.array([ids[name] for name in names], np.int32)[index]
 
@@ -69,26 +63,26 @@ def _is_cached_by_autocast(heap: Heap, entered: Array, site: Array, size: Array)
     return np.asarray(heap.is_accumulator[entered] & np.isin(size, 2 * casts))
 
 
-def _name(heap: Heap, *facts: int) -> str:
+def _root(heap: Heap, *facts: int) -> Root:
     entry, on_top, kind, type_id, name_id, site, awaiting_stream, cached_by_autocast = facts
-    name = heap.strings[name_id]
+    name, type_name = heap.strings[name_id], "" if kind == Kind.CELL else heap.strings[type_id]
     if entry == ROOT_ENTRY:
-        return FAILED_BACKWARD if kind == Kind.BACKWARD_QUEUE else name
+        is_queue = kind == Kind.BACKWARD_QUEUE
+        return Root(Anchorage.FAILED_BACKWARD) if is_queue else Root(Anchorage.NAME, name)
     if not on_top:
-        return NATIVE
-    what = name if kind == Kind.CELL else f"{heap.strings[type_id]} {name}".strip()
+        return Root(Anchorage.NATIVE_SHARE)
     origin = heap.sites.origin(site)
-    made_at = f" from {os.path.basename(origin.file)}:{origin.line}" if origin else ""
+    file, line = (os.path.basename(origin.file), origin.line) if origin else ("", 0)
     if entry != NATIVE_ENTRY:
-        return f"{CYCLE} through {what}{made_at}"
+        return Root(Anchorage.CYCLE, name, type_name, file, line)
 
     landmark = heap.strings[heap.site_rows.landmark[site]] if site >= 0 else ""
     if kind not in (Kind.TENSOR, Kind.NODE, Kind.STORAGE, Kind.BLOCK):
-        return f"<{what} held by {NATIVE}>"
+        return Root(Anchorage.NATIVE_OBJECT, name, type_name)
     if awaiting_stream:
-        return STREAM
+        return Root(Anchorage.STREAM)
     if cached_by_autocast or landmark in LANDMARKS:
-        return LANDMARKS.get(landmark, AUTOCAST)
+        return Root(LANDMARKS.get(landmark, Anchorage.AUTOCAST))
     if heap.moment.profiler_records_shapes and kind in (Kind.TENSOR, Kind.STORAGE):
-        return PROFILER
-    return f"{what}{made_at} held by {NATIVE}"
+        return Root(Anchorage.PROFILER)
+    return Root(Anchorage.NATIVE, name, type_name, file, line)

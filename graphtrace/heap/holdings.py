@@ -1,15 +1,18 @@
 """A holding is a set of references, with exactly what is freed when they go."""
 
+import dataclasses
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from graphtrace.heap import freeing, graph
 from graphtrace.heap.ownership import Ownership, Share
-from graphtrace.heap.paths import ANY_ITEM, INDEX, Paths
+from graphtrace.heap.paths import Paths
 from graphtrace.heap.patterns import RESTART, Pattern, Patterns
 from graphtrace.heap.tree import Entry
-from graphtrace.snapshots.schema import Array, Author, Kind, Link
+from graphtrace.model.authors import Author
+from graphtrace.model.paths import Link, Path
+from graphtrace.snapshots.schema import Array, Kind
 
 MOST_BREAKERS = 2000
 
@@ -18,7 +21,7 @@ MOST_BREAKERS = 2000
 class Holding:
     paths: list[str]
     edges: Array  # of the first path
-    identity: str  # the first path's pattern
+    identity: Path  # the first path's pattern
     freed: Array
     vertices: Array  # all that it answers for, including what others also hold
     patterns: list[Pattern] = field(default_factory=list)
@@ -27,8 +30,8 @@ class Holding:
     subject: int | None = None  # the vertex that why() was asked about
 
     @property
-    def texts(self) -> list[str]:
-        return [pattern.text for pattern in self.patterns]
+    def shapes(self) -> list[Path]:
+        return [pattern.path for pattern in self.patterns]
 
 
 class Holdings:
@@ -40,7 +43,7 @@ class Holdings:
 
     def path_of(self, anchor: int) -> str:
         if anchor not in self._paths:
-            self._paths[anchor] = "".join(self.paths.tokens(self.ownership.edges_of(anchor)))
+            self._paths[anchor] = str(self.paths.path(self.ownership.edges_of(anchor)))
         return self._paths[anchor]
 
     def pinning(self, group: int) -> list[str]:
@@ -53,7 +56,7 @@ class Holdings:
         holding = Holding(
             list(dict.fromkeys(map(self.path_of, share.anchors))),
             ownership.edges_of(share.anchors[0]),
-            patterns[0].text,
+            patterns[0].path,
             ownership.in_groups(share.groups),
             vertices,
             patterns,
@@ -87,10 +90,32 @@ class Holdings:
 
     def _names_more(self, anchor: int) -> bool:
         """A wildcard or a function's name can also match references that have a better name."""
-        path, pattern = self.path_of(anchor), self.ownership.anchors[anchor]
-        if "*" not in path.removesuffix(ANY_ITEM) and "()" not in path and pattern.link != RESTART:
+        pattern = self.ownership.anchors[anchor]
+        top = pattern
+        while top.parent and top.link < Link.ENTRY:
+            top = top.parent
+        is_variable = self.ownership.patterns.kind_of(top) in (Kind.FRAME, Kind.CELL)
+        is_open = any(hop.link == Link.ITEM for hop in pattern.path.hops[:-1])
+        is_open |= any("*" in hop.label for hop in pattern.path.hops)
+        if not is_open and not is_variable and pattern.link != RESTART:
             return False
-        return len(self.paths.resolve(path)) != len(self.ownership.edges_of(anchor))
+        return len(self.paths.resolve(self.path_of(anchor))) != len(self.ownership.edges_of(anchor))
+
+
+def joined(paths: Paths, holdings: list[Holding]) -> Holding:
+    """As one, led by the first."""
+    if len(holdings) == 1:
+        return holdings[0]
+    texts = list(dict.fromkeys(text for each in holdings for text in each.paths))
+    return dataclasses.replace(
+        holdings[0],
+        paths=texts,
+        freed=freed_by(paths, texts),
+        vertices=np.concatenate([each.vertices for each in holdings]),
+        patterns=[pattern for each in holdings for pattern in each.patterns],
+        shared_with=sorted({text for each in holdings for text in each.shared_with} - {*texts}),
+        exact=all(each.exact for each in holdings),
+    )
 
 
 def freed_by(paths: Paths, texts: list[str]) -> Array:
@@ -112,16 +137,16 @@ def add_breakers(paths: Paths, holding: Holding, stuck: Array) -> None:
         )
         chosen = next(choice for choice in preferences if choice.any())
         edges = stuck[chosen][:MOST_BREAKERS]
-        alike: dict[str, list[int]] = {}
+        alike: dict[Path, list[int]] = {}
         for at in range(len(edges)):
-            tokens = paths.tokens(edges[at : at + 1])
-            shape = "".join(ANY_ITEM if INDEX.fullmatch(token) else token for token in tokens)
+            root, hops = paths.path(edges[at : at + 1])
+            shape = Path(root, tuple(h.general if h.link == Link.INDEX else h for h in hops))
             alike.setdefault(shape, []).append(edges.item(at))
         for shape, same in alike.items():
-            text = "".join(paths.tokens(np.array(same))) if len(same) == 1 else shape
+            text = str(paths.path(np.array(same)) if len(same) == 1 else shape)
             # A function's name or a wildcard may also match another holding's references.
             is_ours = np.isin(tree.source[paths.resolve(text)], holding.vertices).all()
-            holding.paths += [text] if is_ours else list(map(paths.numbered, same))
+            holding.paths += [text] if is_ours else [str(paths.numbered(edge)) for edge in same]
         stuck = freeing.cycles(heap, stuck[~chosen])[2]
     holding.paths = list(dict.fromkeys(holding.paths))
 
@@ -156,11 +181,11 @@ def holding_of(patterns: Patterns, subject: int) -> Holding:
     ids = patterns.of_edges(edges)
     groups = graph.Groups(ids, len(patterns.all))
     order = list(dict.fromkeys(ids.tolist()))
-    texts = ["".join(paths.tokens(edges[groups.of([at])])) for at in order]
+    texts = [str(paths.path(edges[groups.of([at])])) for at in order]
     holding = Holding(
         texts,
         edges[ids == ids[0]],
-        patterns.all[order[0]].text,
+        patterns.all[order[0]].path,
         edges[:0],
         edges[:0],
         subject=subject,

@@ -1,22 +1,20 @@
 """What each pattern held at one moment, and how that changed from capture to capture."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
-from itertools import pairwise
 from typing import NamedTuple
 
-from graphtrace.heap.paths import ANY_ITEM, DIGITS
 from graphtrace.heap.patterns import Patterns
+from graphtrace.model.paths import Path
 from graphtrace.snapshots.schema import Kind
 
-SMALLEST_LEAK = 1024  # bytes a step
-KEY = r"""\[(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\*)\]"""
+SMALLEST_GROWTH = 1024
 
 
 class Amount(NamedTuple):
     bytes: int = 0
+    cost: int = 0
     nodes: int = 0
     items: int = 0
 
@@ -30,34 +28,26 @@ class Ledger:
 
     def __init__(self, patterns: Patterns) -> None:
         moment = patterns.heap.moment
-        self.step, self.time, self.clock = moment.step, moment.time, moment.clock
-        self.last_backward = moment.last_backward
-        self.amounts: dict[str, Amount] = {}
+        self.step, self.time, self.clock = moment.step or 0, moment.time, moment.clock
+        self.amounts: dict[Path, Amount] = {}
         for each in patterns.all:
-            # A cell has the same text as its value, and the same bytes.
+            # A cell has the same path as its value, and the same bytes.
             if each.weight and each.parent and patterns.kind_of(each) != Kind.CELL:
-                amount = Amount(each.bytes, each.nodes, each.count)
-                known = self.amounts.get(each.text)
-                self.amounts[each.text] = total([known, amount]) if known else amount
+                amount = Amount(each.bytes, each.cost, each.nodes, each.count)
+                known = self.amounts.get(each.path)
+                self.amounts[each.path] = total([known, amount]) if known else amount
 
-    def amount(self, text: str) -> Amount:
+    def amount(self, path: Path) -> Amount:
         """A wildcard also matches the few keys or names that came before there were many."""
-        if "*" not in text:
-            return self.amounts.get(text, Amount())
-        wildcard = re.escape(text).replace(re.escape(ANY_ITEM), KEY.replace(r"\*", "[*]"))
-        matches = re.compile(wildcard.replace(r"\*", r"(?:\d+|[*])")).fullmatch
-        return total(self.amounts[each] for each in self._by_shape[_shape(text)] if matches(each))
+        alike = self._by_shape.get(path.general, ())
+        return total(self.amounts[each] for each in alike if path.covers(each))
 
     @cached_property
-    def _by_shape(self) -> dict[str, list[str]]:
+    def _by_shape(self) -> dict[Path, list[Path]]:
         shapes = defaultdict(list)
-        for text in self.amounts:
-            shapes[_shape(text)].append(text)
+        for path in self.amounts:
+            shapes[path.general].append(path)
         return shapes
-
-
-def _shape(text: str) -> str:
-    return DIGITS.sub("*", re.sub(KEY, ANY_ITEM, text))
 
 
 class Growth:
@@ -65,20 +55,31 @@ class Growth:
 
     def __init__(self, ledgers: list[Ledger]) -> None:
         self.ledgers = ledgers
-        gaps = [(later.step or 0) - (earlier.step or 0) for earlier, later in pairwise(ledgers)]
-        self.has_steps = min(gaps) > 0
-        self._gaps = gaps if self.has_steps else [1] * len(gaps)
+        self._series: dict[Path, list[Amount]] = {}
 
-    def series(self, texts: Iterable[str]) -> list[Amount]:
-        unique = set(texts)
-        return [total(ledger.amount(text) for text in unique) for ledger in self.ledgers]
+    def series(self, paths: Iterable[Path]) -> list[Amount]:
+        unique = set(paths)
+        for path in unique - self._series.keys():
+            self._series[path] = [ledger.amount(path) for ledger in self.ledgers]
+        return list(map(total, zip(*(self._series[path] for path in unique), strict=True)))
 
-    def grows(self, *texts: str) -> bool:
-        """Through every interval, by nodes or by enough bytes."""
-        return all(
-            later.nodes > earlier.nodes or later.bytes - earlier.bytes >= SMALLEST_LEAK * gap
-            for (earlier, later), gap in zip(pairwise(self.series(texts)), self._gaps, strict=True)
-        )
+    def is_new(self, *paths: Path) -> bool:
+        return not any(amount.items for amount in self.series(paths)[:-1])
 
-    def multiplies(self, text: str) -> bool:
-        return all(later.items > earlier.items for earlier, later in pairwise(self.series([text])))
+    def grows(self, *paths: Path) -> bool:
+        return self._before_growth(paths) is not None
+
+    def multiplies(self, path: Path) -> bool:
+        before = self._before_growth([path])
+        return before is not None and self.series([path])[-1].items > before.items
+
+    def _before_growth(self, paths: Iterable[Path]) -> Amount | None:
+        """The latest amount that was clearly smaller, or else the least of those that were."""
+        *earlier, now = self.series(paths)
+        smaller = [
+            each
+            for each in earlier
+            if each.items and (each.nodes < now.nodes or each.cost + SMALLEST_GROWTH <= now.cost)
+        ]
+        clear = [each for each in smaller if 16 * each.cost <= 15 * now.cost]
+        return clear[-1] if clear else min(smaller, key=lambda each: each.cost, default=None)

@@ -9,10 +9,10 @@ import numpy as np
 
 from graphtrace.heap import freeing, graph
 from graphtrace.heap.anchors import Anchors
-from graphtrace.heap.entry_names import NATIVE
 from graphtrace.heap.ledger import Growth
 from graphtrace.heap.patterns import Pattern, Patterns
-from graphtrace.snapshots.schema import Array, Link
+from graphtrace.model.paths import GRAD, Anchorage, Link
+from graphtrace.snapshots.schema import Array
 
 SCALAR_BYTES = 64
 Cause = tuple[Pattern, int]  # a variable, and the stack that made the graphs below it
@@ -46,6 +46,7 @@ class Ownership:
         # Garbage is no owner of what will outlive it.
         is_garbage = graph.padded(tree.is_garbage, False)
         owning = ~interior[tree.target] & (~is_garbage[tree.source] | is_garbage[tree.target])
+        owning &= ~tree.is_passing
         self._inner = np.flatnonzero(owning & ~interior[tree.source])
         self._anchor_edges = np.flatnonzero(owning & interior[tree.source])
         ids, self._edge_anchor = np.unique(
@@ -82,7 +83,7 @@ class Ownership:
         return list(members(self.owners[shared])) if shared >= 0 else [group] * (shared < -1)
 
     def is_native(self, anchor: int) -> bool:
-        return self.anchors[anchor].text == NATIVE
+        return self.anchors[anchor].path.root.anchorage == Anchorage.NATIVE_SHARE
 
     @cached_property
     def stuck_edges(self) -> Array:
@@ -134,7 +135,7 @@ class Ownership:
 
         def priority(anchor: int) -> tuple[bool, int]:
             pattern = self.anchors[anchor]
-            return bool(self.growth and self.growth.grows(pattern.text)), pattern.weight
+            return bool(self.growth and self.growth.grows(pattern.path)), pattern.weight
 
         found, taken = [], set[int]()
         holding = [anchor for anchor, pattern in enumerate(self.anchors) if pattern.weight]
@@ -176,14 +177,14 @@ class Ownership:
         pattern = self.anchors[anchor]
         if not pattern.nodes:
             return None
-        stack = -1 if pattern.text.endswith(".grad") else self._stack_that_extends(pattern)
+        stack = -1 if pattern.path.hops[-1:] == (GRAD,) else self._stack_that_extends(pattern)
         while pattern.parent and pattern.parent.link < Link.ENTRY:
             pattern = pattern.parent
         return None if stack is None else (pattern, stack)
 
     def _stack_that_extends(self, pattern: Pattern) -> int | None:
         growth, heap = self.growth, self.heap
-        if not growth or not growth.grows(pattern.text) or growth.multiplies(pattern.text):
+        if not growth or not growth.grows(pattern.path) or growth.multiplies(pattern.path):
             return None
         for child in pattern.children:
             if child.link == Link.GRAD_FN:

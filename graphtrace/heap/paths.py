@@ -8,30 +8,12 @@ import numpy as np
 from graphtrace.errors import UnknownPathError
 from graphtrace.heap import graph
 from graphtrace.heap.tree import Entry, Tree
-from graphtrace.snapshots.schema import Array, Kind, Link
+from graphtrace.model.paths import ANY_ITEM, DIGITS, SUBSCRIPTS, Anchorage, Hop, Link, Path, Root
+from graphtrace.snapshots.schema import Array, Kind
 
-ANY_ITEM = "[*]"
-SUBSCRIPTS = (Link.INDEX, Link.KEY, Link.ITEM)
-FORMS = {
-    Link.ATTRIBUTE: ".{}",
-    Link.INDEX: "[{}]",
-    Link.KEY: "[{!r}]",
-    Link.ITEM: ANY_ITEM,
-    Link.DICT_KEY: ".keys()",
-    Link.INNER: ".<{}>",
-    Link.CLOSURE: ".<closure>",
-    Link.CONTENT: "",
-    Link.GRAD_FN: ".grad_fn",
-    Link.NEXT: ".next_functions[{}][0]",
-    Link.SAVED: "._saved_{}",
-    Link.DATA: ".data",
-    Link.PART: ".{}",
-    Link.ENTRY: "{}",
-}
 LONGEST_PATH = 40  # edges; a longer path starts from a numbered vertex, as in AddBackward0#812
 NUMBERED = re.compile(r"\w+#(\d+)")
 INDEX = re.compile(r"\[(\d{1,9})\]")
-DIGITS = re.compile(r"\d+")
 
 
 class Paths:
@@ -45,44 +27,46 @@ class Paths:
         # A cell's value is a variable; other content is just a part of its owner.
         self.is_silent = (tree.link == Link.CONTENT) & ~self.is_cell[tree.source]
 
-    def spell(self, link: int, label: int) -> str:
+    def hop_for(self, link: int, label: int) -> Hop:
+        if link == Link.ENTRY:
+            return Hop(Link.ENTRY)
         numeric = link in (Link.INDEX, Link.NEXT)
-        return FORMS[Link(link)].format(label if numeric else self.tree.strings[label])
+        return Hop(Link(link), str(label) if numeric else self.tree.strings[label])
 
-    def token(self, edge: int) -> str:
-        return self.spell(self.tree.link.item(edge), self.tree.label.item(edge))
+    def hop(self, edge: int) -> Hop:
+        return self.hop_for(self.tree.link.item(edge), self.tree.label.item(edge))
 
-    def tokens(self, edges: Array) -> list[str]:
+    def common_hop(self, edges: Array) -> Hop:
+        link, label = self.tree.link[edges], self.tree.label[edges]
+        is_alike = len(edges) == 1 or ((link == link[0]).all() and (label == label[0]).all())
+        return self.hop(edges[0]) if is_alike else self.hop(edges[0]).general
+
+    def path(self, edges: Array) -> Path:
         """The path of edges that share a pattern, with [*] wherever they differ."""
-        tree, found = self.tree, list[str]()
-        while len(found) < LONGEST_PATH:
-            found.append(self.common_token(edges))
+        tree, hops = self.tree, list[Hop]()
+        while len(hops) < LONGEST_PATH:
             if edges[0] >= tree.first_entry:
-                return found[::-1]
+                return Path(tree.root_of(edges[0]), tuple(hops[::-1]))
+            hops.append(self.common_hop(edges))
             sources = tree.source[edges]
             while True:
                 if self.restarts[sources[0]]:
-                    return [self.heap.name_of(sources[0]), *found[::-1]]
+                    root = Root(Anchorage.NAME, self.heap.name_of(sources[0]))
+                    return Path(root, tuple(hops[::-1]))
                 edges = tree.parent_edge[sources]
                 silent = self.is_silent[edges]
                 if not silent.any():
                     break
                 sources = np.where(silent, tree.source[edges], sources)
             edges = graph.distinct(edges) if len(edges) > 1 else edges
-        return [self._number(tree.target[edges[0]]), *found[::-1]]
+        return Path(self._numbered_root(tree.target[edges[0]]), tuple(hops[::-1]))
 
-    def numbered(self, edge: int) -> str:
+    def numbered(self, edge: int) -> Path:
         """A path that names this edge alone."""
-        return self._number(self.tree.source.item(edge)) + self.token(edge)
+        return Path(self._numbered_root(self.tree.source.item(edge)), (self.hop(edge),))
 
-    def _number(self, vertex: int) -> str:
-        return f"{self.heap.type_of(vertex)}#{vertex}"
-
-    def common_token(self, edges: Array) -> str:
-        link, label = self.tree.link[edges], self.tree.label[edges]
-        if len(edges) == 1 or ((link == link[0]).all() and (label == label[0]).all()):
-            return self.token(edges[0])
-        return ANY_ITEM if link[0] in SUBSCRIPTS else DIGITS.sub("*", self.token(edges[0]))
+    def _numbered_root(self, vertex: int) -> Root:
+        return Root(Anchorage.NAME, f"{self.heap.type_of(vertex)}#{vertex}")
 
     def resolve(self, path: str) -> Array:
         """The edges that a path names: its last reference, under each match of its wildcards."""
@@ -144,7 +128,7 @@ class Paths:
         keys = link.astype(np.int64) << 32 | label
         keys_by_length: dict[int, list[int]] = {}
         for key in graph.distinct(keys[link != Link.INDEX]).tolist():
-            token = self.spell(key >> 32, key & 0xFFFFFFFF)
+            token = str(self.hop_for(key >> 32, key & 0xFFFFFFFF))
             for form in {token, token.replace("'", '"'), DIGITS.sub("*", token)}:
                 if rest.startswith(form):
                     keys_by_length.setdefault(len(form), []).append(key)

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from graphtrace.heap import graph
-from graphtrace.heap.paths import ANY_ITEM, DIGITS, Paths
+from graphtrace.heap.paths import Paths
+from graphtrace.model.paths import DIGITS, Anchorage, Hop, Link, Path, Root
 from graphtrace.snapshots.heap import NODE_WEIGHT
-from graphtrace.snapshots.schema import Array, Flag, Kind, Link
+from graphtrace.snapshots.schema import Array, Flag, Kind
 
 MOST_NAMES = 8  # more keys than this are data, not names
 DEEPEST = 200
@@ -22,7 +23,7 @@ class Pattern:
     id: int
     parent: "Pattern | None"
     token: int
-    text: str
+    path: Path
     edge: int  # one example
     count: int = 0
     is_module: bool = False
@@ -30,6 +31,7 @@ class Pattern:
     has_own_weight: bool = False
     bytes: int = 0  # all the way down
     nodes: int = 0
+    cost: int = 0
     children: list["Pattern"] = field(default_factory=list)
 
     @property
@@ -52,7 +54,7 @@ class Patterns:
         self.paths, self.tree, self.heap = paths, paths.tree, paths.heap
         self._stems: list[str] = []
         self._tokens = self._edge_tokens(families)
-        self.all = [Pattern(0, None, 0, "", -1, 1)]
+        self.all = [Pattern(0, None, 0, Path(Root(Anchorage.NAME)), -1, 1)]
         self._by_key: dict[tuple[int, int], Pattern] = {}
         # -1 inside graphs and storages, where no name reaches.
         self.of_vertex = np.full(self.tree.top + 1, -1, np.int32)
@@ -112,12 +114,14 @@ class Patterns:
         parent, link, label = self.all[parent_id], token >> 32, token & 0xFFFFFFFF
         strings = self.tree.strings
         if link == RESTART:
-            text = strings[label]
+            path = Path(Root(Anchorage.NAME, strings[label]))
+        elif link == Link.ENTRY:
+            path = Path(self.tree.root_of(edge))
         elif label >= len(strings):
-            text = f"{parent.text}.{self._stems[label - len(strings)]}"
+            path = parent.path.then(Hop(Link.ATTRIBUTE, self._stems[label - len(strings)]))
         else:
-            text = parent.text + (ANY_ITEM if link == Link.ITEM else self.paths.spell(link, label))
-        pattern = self._by_key[parent_id, token] = Pattern(len(self.all), parent, token, text, edge)
+            path = parent.path.then(self.paths.hop_for(link, label))
+        pattern = self._by_key[parent_id, token] = Pattern(len(self.all), parent, token, path, edge)
         pattern.is_module = bool(self.heap.vertices.flags[self.tree.target[edge]] & Flag.MODULE)
         self.all.append(pattern)
         parent.children.append(pattern)
@@ -151,13 +155,16 @@ class Patterns:
         nearest = self.of_vertex[graph.nearest_marked(self.tree.parent, has_pattern)][:-1]
         sizes = np.bincount(nearest[heap.buffers.vertex], heap.buffers.size, size).tolist()
         nodes = np.bincount(nearest[heap.nodes.vertex], minlength=size).tolist()
+        costs = np.bincount(nearest, heap.cost, size).tolist()
         for pattern in reversed(self.all):
+            pattern.cost += int(costs[pattern.id])
             pattern.has_own_weight = bool(sizes[pattern.id] or nodes[pattern.id])
             pattern.bytes += int(sizes[pattern.id])
             pattern.nodes += nodes[pattern.id]
             if pattern.parent:
                 pattern.parent.bytes += pattern.bytes
                 pattern.parent.nodes += pattern.nodes
+                pattern.parent.cost += pattern.cost
 
     def kind_of(self, pattern: Pattern) -> Kind:
         return Kind(self.heap.vertices.kind[self.tree.target[pattern.edge]])

@@ -8,8 +8,10 @@ import numpy as np
 
 from graphtrace.heap import freeing, graph
 from graphtrace.heap.entry_names import name_entries
+from graphtrace.model.authors import Author
+from graphtrace.model.paths import Link, Root
 from graphtrace.snapshots.heap import Heap
-from graphtrace.snapshots.schema import Array, Flag, Kind, Link
+from graphtrace.snapshots.schema import Array, Flag, Kind
 
 
 class Entry(IntEnum):
@@ -66,9 +68,12 @@ class Tree:
         )
         self.parent = graph.padded(self.source[self.parent_edge[:-1]], self.top)
 
-        names = name_entries(heap, self.entered, self.entry, self.parent)
-        self.strings = heap.strings + names[0]
-        self.label = extended(heap.edges.label, len(heap.strings) + names[1])
+        self.roots, root_of_entry = name_entries(heap, self.entered, self.entry, self.parent)
+        self.strings = heap.strings + list(map(str, self.roots))
+        self.label = extended(heap.edges.label, len(heap.strings) + root_of_entry)
+
+    def root_of(self, entry_edge: int) -> Root:
+        return self.roots[self.label.item(entry_edge) - len(self.heap.strings)]
 
     def entry_of(self, edge: int) -> Entry | None:
         return Entry(self.entry[edge - self.first_entry]) if edge >= self.first_entry else None
@@ -93,6 +98,7 @@ class Tree:
         """The vertices that die if these edges go and the collector then runs."""
         present = np.ones(len(self.source), bool)
         present[dropped] = False
+        present &= ~self.is_passing
         entry_stays, present = present[self.first_entry :], present[: self.first_entry]
         held = self.entered[entry_stays & (self.entry <= Entry.NATIVE)]
         broken = np.zeros(self.top, bool)
@@ -100,6 +106,18 @@ class Tree:
         alive = freeing.survivors(self.heap, held, present & ~broken[self.heap.edges.target])
         counted = ~self.is_garbage | self.is_below(broken) if broken.any() else ~self.is_garbage
         return np.flatnonzero(counted & ~alive)
+
+    @cached_property
+    def is_passing(self) -> Array:
+        """A mask of edges from a running library function to what also has a better name.
+
+        An op's arguments, or IPython's view of a cell's globals, are nobody's to drop.
+        """
+        vertices = self.heap.vertices
+        is_call = (vertices.kind == Kind.FRAME) & (vertices.author != Author.USER)
+        is_passing = graph.padded(is_call, False)[self.source]
+        is_passing[self.parent_edge[:-1]] = False
+        return np.asarray(is_passing)
 
     @cached_property
     def is_garbage(self) -> Array:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphtrace.heap import graph
+from graphtrace.model.paths import Link
 from graphtrace.snapshots.heap import Heap
-from graphtrace.snapshots.schema import Array, Event, Flag, Kind, Link
+from graphtrace.snapshots.schema import Array, Event, Flag, Kind
 from graphtrace.snapshots.sites import Sites
 
 NEVER = 1 << 62

@@ -68,7 +68,9 @@ def explain_peak(log: Log, before: Heap, after: Diagnosis, device: str | None) -
         ),
         "ran_backward": bool((log.events["kind"][log.start :] == Event.RAN).any()),
         "left_in": [
-            h.paths[0] for h in after.holders[:8] if h.bytes and h.nodes and h.kind == "graph"
+            h.paths[0]
+            for h in after.holders[:8]
+            if h.bytes and h.nodes and h.explanation.kind == "graph"
         ][:3],
         "saved": rows,
         "saved_by_line": totals(rows, "file", "line", "code"),

@@ -12,21 +12,20 @@ from graphtrace.errors import GraphtraceError
 from graphtrace.model import units
 from graphtrace.reports import wording
 from graphtrace.reports.style import location, printable
+from graphtrace.reports.wording import Report
 
 if TYPE_CHECKING:
     import jinja2
-
-    from graphtrace.reports.report import Report
 
 MOST_CURVES, MOST_CARDS = 16, 50
 PATH_PART = re.compile(r"\.?[^.\[]+|\[[^\]]*\]")
 
 
-def render_page(report: "Report") -> str:
+def render_page(report: Report) -> str:
     return _template("page.html").render(report=report, charts=_charts(report), plotly=_plotly())
 
 
-def render_fragment(report: "Report") -> str:
+def render_fragment(report: Report) -> str:
     """No scripts: notebooks strip them."""
     return _template("fragment.html").render(report=report)
 
@@ -58,9 +57,9 @@ def _plotly() -> str:
     return base64.b64encode(zlib.compress(script.read_bytes(), 3)).decode()
 
 
-def _charts(report: "Report") -> dict[str, Any]:
-    largest = sorted(report.processes, key=lambda each: -sum(each["live_bytes"].values()))
-    curves = [(f"rank {each['rank']}", each["timeline"]) for each in largest[:MOST_CURVES]]
+def _charts(report: Report) -> dict[str, Any]:
+    largest = sorted(report.processes, key=lambda each: -sum(each.live_bytes.values()))
+    curves = [(each.name, each.timeline) for each in largest[:MOST_CURVES]]
     leaking = {leak.paths[0] for leak in report.leaks}
     return {
         "curves": curves if len(curves) > 1 else [("live", report.timeline)],
@@ -69,11 +68,11 @@ def _charts(report: "Report") -> dict[str, Any]:
                 (_parts(h.paths[0]), h.bytes + h.shared_bytes, h.paths[0] in leaking)
                 for h in report.holders
             ],
-            "module": [(row["module"].split("."), row["bytes"]) for row in report.by_module],
+            "module": [(row.module.split("."), row.bytes) for row in report.by_module],
             "line": [
                 (
-                    [Path(row["file"]).name or "no Python stack", f"{row['line']}: {row['code']}"],
-                    row["bytes"],
+                    [Path(row.file).name or "no Python stack", f"{row.line}: {row.code}"],
+                    row.bytes,
                 )
                 for row in report.by_line[:300]
             ],

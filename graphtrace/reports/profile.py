@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphtrace.model import units
-from graphtrace.model.finding import Finding
 from graphtrace.model.table import Table
 from graphtrace.peak.tables import fold_layers
 from graphtrace.reports import wording
+from graphtrace.reports.finding import Finding
 from graphtrace.reports.style import Page, location
 
 Rows = list[dict[str, Any]]

@@ -1,34 +1,35 @@
 """The report for a terminal or a log."""
 
-from typing import TYPE_CHECKING, Any
-
 from graphtrace.model import units
-from graphtrace.model.finding import Finding
+from graphtrace.model.finding import FindingRecord as Finding
+from graphtrace.model.places import LineTotal
+from graphtrace.model.report import Shortage
 from graphtrace.reports import wording
 from graphtrace.reports.style import Page, location, printable
+from graphtrace.reports.wording import Report
 
-if TYPE_CHECKING:
-    from graphtrace.reports.report import Report
-
-MOST_LEAKS, MOST_HOLDERS, MOST_LINES = 10, 6, 6
+MOST_LEAKS, MOST_GROWING, MOST_HOLDERS, MOST_LINES = 10, 4, 6, 6
 
 
-def render(report: "Report", colour: bool = False) -> str:
+def render(report: Report, colour: bool = False) -> str:
     page = Page(colour)
+    for gap in wording.unwatched(report):
+        page.paragraph(gap, indent=0, style="bad")
+    page.gap()
     if report.out_of_memory:
         title, verdict = wording.out_of_memory(report.out_of_memory)
         page.line((title, "bad"))
         page.paragraph(verdict)
-        if report.out_of_memory["verdict"] == "step":
-            _lines(page, "Largest lines at that moment", report.out_of_memory["lines"])
+        if report.out_of_memory.verdict == Shortage.STEP:
+            _lines(page, "Largest lines at that moment", report.out_of_memory.lines)
         page.gap()
-    ranks = [process["rank"] for process in report.processes]
     for number, leak in enumerate(report.leaks[:MOST_LEAKS], 1):
-        where = f", {wording.on_ranks(leak.ranks, ranks)}" if leak.ranks and len(ranks) > 1 else ""
-        _finding(page, leak, f"Leak {number} of {len(report.leaks)}{where}: ")
+        title = filter(None, [f"Leak {number} of {len(report.leaks)}", wording.where(leak, report)])
+        _finding(page, leak, ", ".join(title) + ": ", "bad")
     page.paragraph(wording.verdict(report), indent=0, style="title")
+    _growing(page, report)
     _holders(page, report)
-    if not report.holders or not all(process["finished"] for process in report.processes):
+    if not report.holders or not all(process.finished for process in report.processes):
         _lines(page, "Live bytes by line", report.by_line)
     elif not report.leaks and (report.measured is None or report.out_of_memory):
         page.gap()
@@ -45,10 +46,10 @@ def render_finding(finding: Finding, prefix: str = "", colour: bool = False) -> 
     return str(page)
 
 
-def _finding(page: Page, finding: Finding, prefix: str) -> None:
+def _finding(page: Page, finding: Finding, prefix: str, style: str = "title") -> None:
     told = finding.explanation
     page.line(
-        (prefix, "bad" if prefix.startswith("Leak") else "title"),
+        (prefix, style),
         (wording.headline(finding), "title"),
     )
     page.gap()
@@ -64,6 +65,7 @@ def _finding(page: Page, finding: Finding, prefix: str) -> None:
     page.gap()
     page.table(wording.places(finding), right=())
     page.gap()
+    page.paragraph(wording.why(finding))
     page.paragraph(told.cause)
     if told.fix:
         page.paragraph(f"Fix: {told.fix}", style="good")
@@ -74,7 +76,21 @@ def _finding(page: Page, finding: Finding, prefix: str) -> None:
     page.gap()
 
 
-def _holders(page: Page, report: "Report") -> None:
+def _growing(page: Page, report: Report) -> None:
+    if not report.growing:
+        return
+    page.gap()
+    page.line(("Growing, but no leak", "title"))
+    for each in report.growing[:MOST_GROWING]:
+        path = " ".join(filter(None, [each.paths[0], wording.where(each, report)]))
+        page.table(
+            [[units.size(each.held_bytes).rjust(8), f"{path}: {wording.REASONS[each.reason_code]}"]]
+        )
+        if (told := each.explanation).fix:
+            page.paragraph(f"{told.cause} Fix: {told.fix}", indent=12)
+
+
+def _holders(page: Page, report: Report) -> None:
     rows = []
     for holder in wording.by_size_held(report.holders)[:MOST_HOLDERS]:
         remarks = []
@@ -82,12 +98,13 @@ def _holders(page: Page, report: "Report") -> None:
             remarks.append(f"with {_first_of(holder.paths[1:])}")
         if holder.shared_bytes > holder.bytes and holder.shared_with:
             remarks.append(f"shared with {_first_of(holder.shared_with)}")
+        remarks += filter(None, [wording.where(holder, report)])
         if holder.bound:
             remarks.append(f"at most {holder.bound:,} items")
         rows.append(
             [
                 units.size(holder.bytes + holder.shared_bytes),
-                holder.kind,
+                holder.explanation.kind,
                 holder.paths[0],
                 "; ".join(remarks),
             ]
@@ -102,17 +119,17 @@ def _first_of(paths: list[str]) -> str:
     return paths[0] + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
 
 
-def _lines(page: Page, title: str, lines: list[dict[str, Any]]) -> None:
+def _lines(page: Page, title: str, lines: list[LineTotal]) -> None:
     if lines:
         page.gap()
         page.line((title, "title"))
         page.table(
             [
                 [
-                    units.size(row["bytes"]),
-                    row["device"],
-                    location(row["file"], row["line"]),
-                    row["code"],
+                    units.size(row.bytes),
+                    row.device,
+                    location(row.file, row.line),
+                    row.code,
                 ]
                 for row in lines[:MOST_LINES]
             ]

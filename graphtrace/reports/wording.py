@@ -1,14 +1,37 @@
 """The sentences that the text and HTML reports share."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from graphtrace.model import units
-from graphtrace.model.finding import Finding
+from graphtrace.model.finding import FindingRecord as Finding
+from graphtrace.model.places import Place
+from graphtrace.model.report import OutOfMemory, ReportRecord, Shortage
+from graphtrace.model.verdict import Reason, Status
 from graphtrace.reports.style import location
 
-if TYPE_CHECKING:
-    from graphtrace.reports.report import Report
-
+Report = ReportRecord[Any]
+REASONS = {
+    Reason.GRAPHS_PILE_UP: "its autograd graphs pile up from pass to pass",
+    Reason.GRAPHS_UNUSED: "its autograd graphs pile up from pass to pass, and no backward pass uses them",
+    Reason.NEVER_USED_AGAIN: "it grows steadily, and nothing was seen to use its old items",
+    Reason.PINS_BUFFERS: "it grows, and its items keep buffers that are mostly unused",
+    Reason.UNREACHABLE: "it grows, no name leads to it, and the collector will not free it",
+    Reason.HAS_BECOME_LARGE: "it grows now and then, and has become large",
+    Reason.GREW: "it grew through the whole measured span",
+    Reason.READ_AGAIN: "its old items are read again",
+    Reason.EMPTIED: "it is emptied from time to time",
+    Reason.ENDS_IN_RESULT: "it ends in one result",
+    Reason.BOUNDED: "it has a bound",
+    Reason.OCCASIONAL: "it grows only now and then, and is not large",
+    Reason.SLOW: "it grows by only a few numbers at a time",
+    Reason.AWAITS_BACKWARD: "its graphs may be waiting for one backward pass",
+    Reason.AWAITS_COLLECTOR: "it is garbage that waits for the collector",
+    Reason.LIBRARY_AT_WORK: "a running call is still gathering it",
+    Reason.NO_GROWTH: "it was not seen to grow",
+    Reason.STOPPED: "it has stopped growing",
+    Reason.ONE_PASS: "it is the graph of one pass",
+    Reason.SCRATCH: "it is torch's own working memory",
+}
 MOST_PATHS = 4
 
 
@@ -41,29 +64,49 @@ def holds(finding: Finding) -> str:
         size = units.size(finding.bytes_per_second)
         rate = f"growing by {size} a second" if finding.bytes_per_second else "growing by nodes"
     else:
-        return f"holds {what[finding.kind]} ({held})"
-    return f"holds {what[finding.kind]}, {rate} ({held})"
+        return f"holds {what[finding.explanation.kind]} ({held})"
+    return f"holds {what[finding.explanation.kind]}, {rate} ({held})"
 
 
-def on_ranks(ranks: list[int], everyone: list[int]) -> str:
-    if ranks == everyone:
+def where(finding: Finding, report: Report) -> str:
+    """In which of several processes; nothing if there is only one."""
+    everyone, names = [each.name for each in report.processes], finding.processes
+    if not names or len(everyone) < 2:
+        return ""
+    ranks = finding.ranks or []
+    if names != [f"rank {rank}" for rank in ranks]:
+        return f"in {listed(names, quote='')}"
+    if ranks == sorted({each.rank for each in report.processes}):
         return f"on all {len(ranks)} ranks"
     shown = listed(list(map(str, ranks)), quote="")
     return f"on rank {shown} only" if len(ranks) == 1 else f"on ranks {shown}"
 
 
+def why(finding: Finding) -> str:
+    if finding.reason_code == Reason.NO_GROWTH:
+        return ""
+    began = f" It began at step {finding.began_at_step:,}." if finding.began_at_step else ""
+    verdict = "a leak" if finding.status == Status.LEAK else "no leak"
+    return f"This is {verdict}: {REASONS[finding.reason_code]}.{began}"
+
+
 def frees(finding: Finding) -> str:
-    amount = units.size(finding.bytes) + (
-        f" and {units.counted(finding.nodes, 'node')}" if finding.nodes else ""
-    )
+    amounts = [units.size(finding.bytes)] * bool(finding.bytes)
+    amounts += [units.counted(finding.nodes, "node")] * bool(finding.nodes)
     action = (
-        "Breaking the cycles" if finding.kind == "cycle" else f"Dropping {listed(finding.paths)}"
+        "Breaking the cycles"
+        if finding.explanation.kind == "cycle"
+        else f"Dropping {listed(finding.paths)}"
     )
-    sentence = f"{action} frees {'' if finding.exact else 'at least '}{amount}."
+    sentences = []
+    if amounts:
+        sentences.append(
+            f"{action} frees {'' if finding.exact else 'at least '}{' and '.join(amounts)}."
+        )
     if finding.shared_bytes and finding.shared_with:
-        others = listed(finding.shared_with)
-        sentence += f" Another {units.size(finding.shared_bytes)} is also held by {others}."
-    return sentence + time_left(finding)
+        size, others = units.size(finding.shared_bytes), listed(finding.shared_with)
+        sentences.append(f"{'Another' if amounts else 'Its'} {size} is also held by {others}.")
+    return (" ".join(sentences) + time_left(finding)).strip()
 
 
 def time_left(finding: Finding) -> str:
@@ -73,19 +116,19 @@ def time_left(finding: Finding) -> str:
 
 
 def by_size_held(holders: list[Finding]) -> list[Finding]:
-    return sorted(holders, key=lambda each: -each.bytes - each.shared_bytes)
+    return sorted(holders, key=lambda each: -each.held_bytes)
 
 
 def places(finding: Finding) -> list[list[str]]:
     """Rows of a verb, a location and the source there."""
-    rows = []
-    total = sum(origin["bytes"] for origin in finding.origins)
-    for at, origin in enumerate(finding.origins[:3]):
-        if not at or 4 * origin["bytes"] > total > 4096:
+    rows, told = [], finding.explanation
+    total = sum(origin.bytes for origin in told.origins)
+    for at, origin in enumerate(told.origins[:3]):
+        if not at or 4 * origin.bytes > total > 4096:
             rows.append(["allocated", *_place(origin)])
-            if module := _module(origin["module_class"], origin["module"]):
+            if module := _module(origin.module_class, origin.module):
                 rows[-1][-1] += f"   (in {module})"
-    for verb, place in (("saved", finding.saved_at), ("kept", finding.kept_at)):
+    for verb, place in (("saved", told.saved_at), ("kept", told.kept_at)):
         if place:
             rows.append([verb, *_place(place)])
     return rows
@@ -99,35 +142,47 @@ def _module(kind: str | None, path: str | None) -> str | None:
     return f"{path}: {kind}" if kind else path
 
 
-def _place(place: dict[str, Any]) -> list[str]:
-    return [location(place["file"], place["line"]), place["code"]]
+def _place(place: Place) -> list[str]:
+    return [location(place.file, place.line), place.code]
 
 
-def verdict(report: "Report") -> str:
-    live = by_device(report.live_bytes) or "nothing"
+def unwatched(report: Report) -> list[str]:
+    return [f"Not watched: {each}." for each in report.unwatched]
+
+
+def verdict(report: Report) -> str:
+    live = f"Live tensor memory: {by_device(report.live_bytes) or 'nothing'}."
     if report.measured is None:
-        return f"Live tensor memory: {live}."
+        return live
     found = units.counted(len(report.leaks), "leak") if report.leaks else "No leak"
-    return f"{found} found over {report.measured}. Live tensor memory: {live}."
+    seen = ", in what was watched" if report.unwatched else ""
+    ignored = f" Ignored: {units.counted(report.ignored, 'finding')}." if report.ignored else ""
+    return f"{found} found over {report.measured}{seen}.{ignored} {live}"
 
 
-def out_of_memory(facts: dict[str, Any]) -> tuple[str, str]:
+def alarm(finding: Finding) -> str:
+    """One line, for a job that is still running."""
+    why_not = "" if finding.status == Status.LEAK else f" {why(finding)}"
+    return f"{headline(finding)}.{why_not}{time_left(finding)}"
+
+
+def out_of_memory(facts: OutOfMemory) -> tuple[str, str]:
     """A title, and the verdict."""
-    title = f"Out of memory on {facts['device']}"
-    if facts["requested"]:
-        title += (
-            f", asking for {units.size(facts['requested'])} with {units.size(facts['live'])} live"
-        )
-    if "rank" in facts:
-        title += f" (rank {facts['rank']})"
-    if place := facts["failed_at"]:
-        title += f", at {location(place['file'], place['line'])}"
+    title = f"Out of memory on {facts.device}"
+    if facts.requested:
+        title += f", asking for {units.size(facts.requested)} with {units.size(facts.live)} live"
+    if facts.process or facts.rank is not None:
+        title += f" ({facts.process or f'rank {facts.rank}'})"
+    if place := facts.failed_at:
+        title += f", at {location(place.file, place.line)}"
     verdicts = {
-        "leak": "Verdict: a leak. Memory from earlier steps piled up until none was left.",
-        "step": "Verdict: no leak, but one step that is too big. Try a smaller batch, activation "
+        Shortage.LEAK: "a leak. Memory from earlier steps piled up until none was left.",
+        Shortage.GROWTH: f"no leak, but {listed(facts.paths or ['a holder'])} grew until no memory "
+        "was left. Keep less in it, or keep it on another device.",
+        Shortage.STEP: "no leak, but one step that is too big. Try a smaller batch, activation "
         "checkpointing or mixed precision, starting from its largest lines.",
-        "fragmentation": f"Verdict: fragmentation. The allocator has {units.size(facts['unused'])} "
+        Shortage.FRAGMENTATION: f"fragmentation. The allocator has {units.size(facts.unused)} "
         "free, but in pieces that are too small. "
         "Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
     }
-    return title, verdicts[facts["verdict"]]
+    return title, f"Verdict: {verdicts[facts.verdict]}"

@@ -1,11 +1,9 @@
 """Follows CUDA's caching allocator without ever initialising CUDA."""
 
 import os
-import sys
-
-import torch
 
 from graphtrace.runtime.native.loader import extension
+from graphtrace.runtime.output import say
 
 _missing: str | None = None
 _attach_is_queued = False
@@ -13,6 +11,8 @@ _attach_is_queued = False
 
 def follow() -> None:
     """Attaching before CUDA is initialised does nothing, so have torch call back when it is."""
+    import torch
+
     global _attach_is_queued
     if torch.cuda.is_initialized():
         _attach()
@@ -22,29 +22,36 @@ def follow() -> None:
 
 
 def _attach() -> None:
-    global _missing
     try:
         if _has_hooks():
             extension().attach_to_cuda()
-    except Exception as error:  # it would surface in the user's first CUDA call
-        _missing = f"an internal error, {error!r}"
-        print(f"graphtrace: {note()}", file=sys.stderr)
+    except (RuntimeError, TypeError) as error:  # it would surface in the user's first CUDA call
+        _set_missing(f"an internal error, {error!r}")
 
 
 def can_list_blocks() -> bool:
+    import torch
+
     return torch.cuda.is_initialized() and _has_hooks()
 
 
 def _has_hooks() -> bool:
-    global _missing
     if _missing is None:
-        _missing = _why_no_hooks()
-        if _missing:
-            print(f"graphtrace: {note()}", file=sys.stderr)
+        _set_missing(_why_no_hooks())
     return not _missing
 
 
+def _set_missing(why: str) -> None:
+    global _missing
+    _missing = why
+    if text := note():
+        extension().set_cuda_note(text)
+        say(text)
+
+
 def _why_no_hooks() -> str:
+    import torch
+
     if (backend := torch.cuda.get_allocator_backend()) != "native":
         return f"the {backend} allocator has no trace hooks"
     is_caching = getattr(torch._C, "_cuda_cudaCachingAllocator_is_enabled", None)  # not in 2.11

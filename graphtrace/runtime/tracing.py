@@ -1,30 +1,20 @@
-"""Turns tracing on and off, and counts steps."""
+"""Turns tracing on and off, and counts steps.
+
+It imports torch late: under `graphtrace run`, the end of that import comes back to this module.
+"""
 
 import atexit
 import contextlib
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-from torch._compile import _disable_dynamo
-from torch.compiler import is_dynamo_compiling
-from torch.optim.optimizer import register_optimizer_step_post_hook
-
 from graphtrace.runtime import cuda
-from graphtrace.runtime.columns import read_sites
 from graphtrace.runtime.native.loader import extension
-from graphtrace.snapshots.sites import Tag
+from graphtrace.runtime.output import say
 
-# An optimizer that others have outpaced by this many steps has been retired.
-STEPS_TO_TAKE_OVER = 64
-NEVER = 1 << 62
-
-
-def _no_optimizer() -> None:
-    return None
+ALL_OPS = 1 << 62
 
 
 class _Tracing:
@@ -32,11 +22,21 @@ class _Tracing:
         self.lock = threading.RLock()
         self.depths: list[bool] = []  # one entry for each start() that has had no stop()
         self.optimizer_hook: Any = None
-        self.optimizer: Callable[[], object] = _no_optimizer  # the one that marks steps, weakly
-        self.steps_by_others = 0, 0  # during which step, and how many
+        self.step: Callable[[], None] = _mark_step  # once started, hidden from Dynamo
         self.marked_by_hand = False
         self.drivers = 0  # find_leaks and profile calls in progress, which mark their own steps
-        self.on_step: Callable[[int, int], int] | None = None
+
+
+def _mark_step() -> None:
+    if _state.depths and not _state.drivers:
+        if not _state.marked_by_hand:
+            _state.marked_by_hand = True
+            extension().count_optimizers(False)
+        extension().step()
+
+
+def _hook_as_dynamo_sees_it(hook: Any, optimizer: object, args: object, kwargs: object) -> None:
+    hook.stepped = optimizer
 
 
 _state = _Tracing()
@@ -45,18 +45,18 @@ _state = _Tracing()
 def start(deep: bool = False) -> None:
     """Starts tagging allocations, on every thread and device. Calls nest."""
     native = extension()
+    from torch._compile import _disable_dynamo
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
     with _state.lock:
         if not _state.depths:
             if not native.install():
-                print(
-                    "graphtrace: this torch build hides its autograd nodes' lines", file=sys.stderr
-                )
-            _state.marked_by_hand = False
-            _follow(None)
-            hook = native.listen_to_steps(_on_step, _on_other_optimizer)
+                say("this torch build hides its autograd nodes' lines")
+            _state.marked_by_hand, _state.step = False, _disable_dynamo(_mark_step)
+            hook = native.optimizer_hook(_hook_as_dynamo_sees_it)
             _state.optimizer_hook = register_optimizer_step_post_hook(hook)
+            native.count_optimizers(True)
             native.start()
-            native.wake()
             cuda.follow()
         _state.depths.append(deep)
         native.set_deep(any(_state.depths))
@@ -92,66 +92,34 @@ def trace(deep: bool = False) -> Iterator[None]:
 
 def step() -> None:
     """Marks the end of a step. From the first call on, optimizers no longer do."""
-    if is_dynamo_compiling():
-        _step_outside_dynamo()
-    elif _state.depths and not _state.drivers:
-        if not _state.marked_by_hand:
-            _state.marked_by_hand = True
-            _follow(None)
-        extension().step()
-
-
-def tag(tensor: torch.Tensor) -> Tag | None:
-    """The tag of the tensor's memory, or None if that was not allocated while tracing."""
-    found = extension().tag(tensor)
-    return found and read_sites(found[0]).tag(*found[1:])
+    if _state.depths:
+        is_compiling = sys.modules["torch"].compiler.is_dynamo_compiling()
+        _state.step() if is_compiling else _mark_step()
 
 
 @contextlib.contextmanager
-def driving_steps() -> Iterator[Callable[[], object]]:
+def driving_steps(note_reads: bool = False) -> Iterator[Callable[[], object]]:
     """Traces deeply, and yields the only function that marks a step meanwhile."""
+
+    def count_drivers(change: int) -> None:
+        _state.drivers += change
+        extension().count_optimizers(not _state.drivers and not _state.marked_by_hand)
+        extension().pause_watching(_state.drivers > 0)
+        extension().sample_reads(ALL_OPS if note_reads and change > 0 else 0)
+
     with trace(deep=True):
-        _state.drivers += 1
-        _follow(None)
+        count_drivers(+1)
         try:
             yield extension().step_quietly
         finally:
-            _state.drivers -= 1
+            count_drivers(-1)
 
 
-def is_driven() -> bool:
-    return _state.drivers > 0
+def set_step_listener(listener: Callable[[int], None] | None) -> None:
+    """`listener(step)` runs on the stepping thread after each step."""
+    from torch._compile import _disable_dynamo
 
-
-def set_step_listener(listener: Callable[[int, int], int] | None) -> None:
-    """`listener(step, floor)` runs on the stepping thread after a step.
-
-    It returns the next step that it must hear of, unless the floor rises before then.
-    """
-    _state.on_step = listener
-    extension().wake()
-
-
-def _on_step(number: int, floor: int) -> int:
-    return _state.on_step(number, floor) if _state.on_step else NEVER
-
-
-def _follow(optimizer: object) -> None:
-    _state.optimizer = _no_optimizer if optimizer is None else weakref.ref(optimizer)
-    extension().follow_optimizer(0 if optimizer is None else id(optimizer))
-
-
-def _on_other_optimizer(optimizer: object) -> None:
-    if _state.marked_by_hand or _state.drivers:
-        return
-    now, (then, count) = extension().counters()[0], _state.steps_by_others
-    _state.steps_by_others = now, count + 1 if now == then else 1
-    if _state.optimizer() is None or _state.steps_by_others[1] >= STEPS_TO_TAKE_OVER:
-        _follow(optimizer)
-        extension().step()
-
-
-_step_outside_dynamo = _disable_dynamo(step)
+    extension().listen_to_steps(listener and _disable_dynamo(listener))
 
 
 @atexit.register

@@ -10,16 +10,24 @@ from typing import Any
 import numpy as np
 
 from graphtrace.errors import FileFormatError
+from graphtrace.model.authors import Author
 from graphtrace.model.files import replacing
+from graphtrace.model.paths import Link
+from graphtrace.model.records import from_json, to_json
 from graphtrace.snapshots.heap import TABLES, Heap, Moment
-from graphtrace.snapshots.schema import PHASES, Array, Author, Kind, Link, Sight
+from graphtrace.snapshots.schema import PHASES, Array, Kind, Sight
 from graphtrace.source.sources import Sources
 
-FORMAT, VERSION = "graphtrace-snapshot", 1
+FORMAT, VERSION = "graphtrace-snapshot", 2
 HEADER = "header.json"
 LARGEST_UNPACKED = 8 << 30  # about 50 million nodes
 LARGEST_HEADER = 512 << 20
 DTYPES = ("|b1", "|u1", "<i2", "<i4", "<i8")
+ADDED_IN_VERSION_2 = {
+    "nodes": ("clock", "backwards", "ran"),
+    "buffers": ("read",),
+    "site_rows": ("serial", "used"),
+}
 
 
 def write(heap: Heap, path: Path) -> None:
@@ -33,7 +41,7 @@ def write(heap: Heap, path: Path) -> None:
         "version": VERSION,
         "dtypes": {name: column.dtype.str for name, column in columns.items()},
         "strings": heap.strings,
-        "moment": dataclasses.asdict(heap.moment),
+        "moment": to_json(heap.moment),
         "sources": heap.sources.to_json(),
     }
     with (
@@ -90,13 +98,16 @@ def _read(archive: zipfile.ZipFile, path: Path) -> Heap:
     def column(name: str) -> Array:
         return np.frombuffer(unpack(name), DTYPES[DTYPES.index(header["dtypes"][name])])
 
-    tables: dict[str, Any] = {
-        table: cls(*(column(f"{table}.{field.name}") for field in dataclasses.fields(cls)))
-        for table, cls in TABLES.items()
-    }
+    tables: dict[str, Any] = {}
+    for table, cls in TABLES.items():
+        missing = ADDED_IN_VERSION_2.get(table, ()) if header["version"] == 1 else ()
+        names = [field.name for field in dataclasses.fields(cls) if field.name not in missing]
+        columns = {name: column(f"{table}.{name}") for name in names}
+        unknown = np.zeros(len(columns[names[0]]), np.int64)
+        tables[table] = cls(**columns, **dict.fromkeys(missing, unknown))
     heap = Heap(
         strings=[str(text) for text in header["strings"]],
-        moment=Moment(**header["moment"]),
+        moment=from_json(Moment, header["moment"]),
         sources=Sources.from_json(header["sources"]),
         **tables,
     )

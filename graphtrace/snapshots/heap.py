@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from graphtrace.model.report import Sample
 from graphtrace.snapshots.schema import (
     Array,
     Buffers,
@@ -31,6 +32,8 @@ TABLES = {
 
 # What a node costs in host memory, roughly. It lets graphs of nodes alone be ranked beside bytes.
 NODE_WEIGHT = 512
+# Likewise a tensor's own objects. Its bytes are rounded up to a block of its allocator.
+TENSOR_OBJECTS, CPU_BLOCK, CUDA_BLOCK = 400, 64, 512
 
 
 @dataclass
@@ -38,13 +41,13 @@ class Moment:
     time: float = 0.0
     step: int | None = None  # None where no step has been seen
     clock: int = 0
-    last_backward: int = 0  # a reading of the clock
     gc_enabled: bool = True
     settled: bool = True  # other threads had come to rest
     profiler_records_shapes: bool = False
+    in_ipython: bool = False
     notes: list[str] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)  # the user's modules, by name
-    timeline: list[list[float]] = field(default_factory=list)  # time, step, live, floor, peak
+    timeline: list[Sample] = field(default_factory=list)
 
 
 @dataclass
@@ -81,6 +84,14 @@ class Heap:
     @cached_property
     def weight(self) -> Array:
         return np.asarray(self.size + NODE_WEIGHT * self.is_node)
+
+    @cached_property
+    def cost(self) -> Array:
+        """By vertex: what it takes from the machine, which for a scalar is far more than it asked."""
+        buffers, cost = self.buffers, NODE_WEIGHT * self.is_node.astype(np.int64)
+        block = np.where(buffers.device == self.string_id("cpu"), CPU_BLOCK, CUDA_BLOCK)
+        cost[buffers.vertex] = -(-buffers.size // block) * block + TENSOR_OBJECTS
+        return cost
 
     @cached_property
     def row(self) -> Array:

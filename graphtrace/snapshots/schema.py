@@ -15,13 +15,6 @@ PHASES = ("forward", "backward", "optimizer")
 SEQUENCE_BITS = 44  # a node key is thread << SEQUENCE_BITS | sequence number; 0 for no node
 
 
-class Author(IntEnum):
-    USER = 0
-    LIBRARY = 1
-    RUNTIME = 2  # torch and the standard library
-    OURSELVES = 3
-
-
 class Kind(IntEnum):
     OBJECT = 0
     NAMESPACE = 1  # a module's globals
@@ -42,25 +35,8 @@ class Flag(IntEnum):
     MODULE = 4
     PARAMETER = 8
     OPTIMIZER = 16
-
-
-class Link(IntEnum):
-    """How an edge reads in a path."""
-
-    ATTRIBUTE = 0  # .label, which is also how globals and locals read
-    INDEX = 1  # [label], a number
-    KEY = 2  # ['label']
-    ITEM = 3  # [*]
-    DICT_KEY = 4  # .keys()
-    INNER = 5  # .<label>, which Python code cannot name
-    CLOSURE = 6  # to a cell
-    CONTENT = 7  # reads as nothing: to an instance's dict, or to a cell's value
-    GRAD_FN = 8
-    NEXT = 9  # .next_functions[label][0]
-    SAVED = 10  # ._saved_label
-    DATA = 11  # from a tensor to its storage
-    PART = 12  # .label, inside torch or NumPy
-    ENTRY = 13  # from outside the heap; only the analysis makes these
+    RESETTABLE = 32  # its class has a reset() method
+    MAPPING = 64
 
 
 class Sight(IntEnum):
@@ -120,6 +96,9 @@ class Nodes:
     key: Array
     site: Array
     step: Array
+    clock: Array
+    backwards: Array  # how many backward passes came before it
+    ran: Array
 
 
 @dataclass
@@ -135,6 +114,7 @@ class Buffers:
     node: Array
     clock: Array  # how many allocations had been traced before it
     awaiting_stream: Array
+    read: Array  # the clock when an op was last seen to read it
 
 
 @dataclass
@@ -159,3 +139,5 @@ class SiteRows:
     live_bytes: Array
     shrank: Array  # the clock when its live bytes last fell from one step to the next
     backpropagated: Array  # the clock when backward last ran one of its nodes
+    serial: Array  # the same in every capture of one process
+    used: Array  # the clock when an op other than cat or stack was last seen to read its memory

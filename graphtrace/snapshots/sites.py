@@ -1,19 +1,12 @@
 """Where in the program an allocation or a node was made."""
 
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from graphtrace.snapshots.schema import PHASES, SEQUENCE_BITS, Author, Frames, SiteRows
-
-
-class Record:
-    """Lets a result's fields be read as keys too, like its JSON form."""
-
-    def __getitem__(self, name: str) -> Any:
-        try:
-            return getattr(self, name)
-        except AttributeError:
-            raise KeyError(name) from None
+from graphtrace.model.authors import Author
+from graphtrace.model.records import Record
+from graphtrace.snapshots.schema import PHASES, SEQUENCE_BITS, Frames, SiteRows
 
 
 class Frame(NamedTuple):
@@ -102,6 +95,15 @@ class Sites:
 
     def _in_forward(self, site: int) -> int:
         return site if self.rows.forward[site] < 0 else int(self.rows.forward[site])
+
+    def by_device_and_phase(self) -> dict[str, dict[str, int]]:
+        rows, found = self.rows, defaultdict[str, Counter[str]](Counter)
+        for device, phase, size in zip(
+            rows.device.tolist(), rows.phase.tolist(), rows.live_bytes.tolist(), strict=True
+        ):
+            if size:
+                found[self.strings[device]][PHASES[phase]] += size
+        return {device: dict(phases) for device, phases in found.items()}
 
     def tag(self, site: int, step: int, node: int) -> Tag | None:
         if site < 0:

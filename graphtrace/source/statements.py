@@ -4,6 +4,8 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from graphtrace.source.parsing import Function, Scopes, binding, function_name, last_name
+
 ADDING_METHODS = {"append", "appendleft", "extend", "insert", "add", "put", "put_nowait", "update"}
 ADDING_METHODS |= {"setdefault", "push"}
 EMPTY_CALLS = {"zeros", "zeros_like", "ones", "empty", "full", "tensor", "deque", "defaultdict"}
@@ -22,17 +24,14 @@ CONTAINER_OF = {
 
 # Names to ask for: every in-place update, and every store into a parameter's default value.
 IN_PLACE, DEFAULTS = "<in place>", "__defaults__"
-
-Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+MADE_BY = "<made by>"  # and then a class: every assignment of a new instance
 
 
 @dataclass
 class Store:
     name: str
     subscripts: list[str]  # after the name: a constant's repr, or "*"
-    scope: (
-        str  # of a variable: "" if global, else its function, as in "main()"; "." if an attribute
-    )
+    scope: str  # "" for a global, "main()" for a local of main(), and "." for an attribute
     classes: list[str]  # for self.name: the method's class, and its subclasses in this file
     how: str  # "add", "assign", "update" (in place), "call", or "register"
     line: int
@@ -45,25 +44,30 @@ class Store:
     is_empty: bool  # stores a constant, or a fresh container
     is_graphless: bool
     is_parameter: bool  # the name is the function's parameter, and may be anyone's container
+    is_backpropagated: bool = False  # the value is a variable that backward() is called on
 
 
 def find_stores(tree: ast.Module, name: str) -> list[Store]:
     return list(_walk(tree, tree, name, []))
 
 
-def _walk(
-    module: ast.Module, node: ast.AST, name: str, scopes: list[Function | ast.ClassDef]
-) -> Iterator[Store]:
+def _walk(module: ast.Module, node: ast.AST, name: str, scopes: Scopes) -> Iterator[Store]:
     for child in ast.iter_child_nodes(node):
         for target, how, value in _writes(child):
             base, subscripts = _split(target)
             if name == DEFAULTS and scopes:
                 base, subscripts = _as_default(scopes[-1], base, subscripts)
-            if _last_name(base) == name or (name, how) == (IN_PLACE, "update"):
+            if name in (last_name(base), _kind_of_write(how, value)):
                 assert isinstance(child, ast.stmt | ast.expr)
                 yield _store(module, scopes, child, base, subscripts, how, value)
         inner = [*scopes, child] if isinstance(child, Function | ast.ClassDef) else scopes
         yield from _walk(module, child, name, inner)
+
+
+def _kind_of_write(how: str, value: ast.expr | None) -> str | None:
+    if how == "assign" and isinstance(value, ast.Call):
+        return f"{MADE_BY}{last_name(value.func)}"
+    return IN_PLACE if how == "update" else None
 
 
 def _as_default(
@@ -99,7 +103,7 @@ def _assignments(target: ast.expr, value: ast.expr) -> Iterator[tuple[ast.expr, 
 
 
 def _call_writes(call: ast.Call) -> Iterator[tuple[ast.expr, str, ast.expr | None]]:
-    method = _last_name(call.func) or ""
+    method = last_name(call.func) or ""
     last = call.args[-1] if call.args else None
     owner = call.func.value if isinstance(call.func, ast.Attribute) else ast.Name("")
     if method in ("heappush", "insort") and len(call.args) == 2:
@@ -137,10 +141,6 @@ def _item_of(container: ast.expr) -> ast.expr:
     return ast.Subscript(container, ast.Name("_"))
 
 
-def _last_name(node: ast.AST) -> str | None:
-    return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", None)
-
-
 def _split(target: ast.expr) -> tuple[ast.expr, list[str]]:
     subscripts: list[str] = []
     while True:
@@ -158,7 +158,7 @@ def _split(target: ast.expr) -> tuple[ast.expr, list[str]]:
 
 def _store(
     module: ast.Module,
-    scopes: list[Function | ast.ClassDef],
+    scopes: Scopes,
     node: ast.stmt | ast.expr,
     base: ast.expr,
     subscripts: list[str],
@@ -167,19 +167,19 @@ def _store(
 ) -> Store:
     target = ast.unparse(base)
     parts = list(ast.walk(value)) if value else []
-    scope, is_parameter = _binding(base.id, scopes) if isinstance(base, ast.Name) else (".", False)
-    called = _last_name(value.func) if isinstance(value, ast.Call) else None
+    scope, is_parameter = binding(base.id, scopes) if isinstance(base, ast.Name) else (".", False)
+    called = last_name(value.func) if isinstance(value, ast.Call) else None
     is_empty = isinstance(value, ast.Constant) or called in EMPTY_CALLS
     is_empty |= isinstance(value, ast.List | ast.Dict | ast.Tuple) and len(parts) <= 2
     return Store(
-        name=_last_name(base) or "",
+        name=last_name(base) or "",
         subscripts=subscripts,
         scope=scope,
         classes=_classes(module, scopes) if target.rpartition(".")[0] == "self" else [],
         how=how,
         line=node.lineno,
         last_line=node.end_lineno or node.lineno,
-        function=_qualified(scopes, ".<locals>").removesuffix(".<locals>") or "<module>",
+        function=function_name(scopes),
         target=target,
         statement=ast.unparse(node),
         value=ast.unparse(value) if value else "",
@@ -187,6 +187,16 @@ def _store(
         is_empty=is_empty and how == "assign" and not subscripts,
         is_graphless=_is_graphless(value),
         is_parameter=is_parameter,
+        is_backpropagated=_is_backpropagated(value, scopes[-1] if scopes else module),
+    )
+
+
+def _is_backpropagated(value: ast.expr | None, body: ast.AST) -> bool:
+    return isinstance(value, ast.Name) and any(
+        isinstance(node, ast.Call)
+        and (last_name(node.func) or "").endswith("backward")
+        and any(last_name(part) == value.id for part in ast.walk(node))
+        for node in ast.walk(body)
     )
 
 
@@ -203,45 +213,13 @@ def _is_graphless(value: ast.expr | None) -> bool:
         case ast.Tuple(items):
             return all(map(_is_graphless, items))
         case ast.Call(function):
-            return _last_name(function) in GRAPHLESS_CALLS
+            return last_name(function) in GRAPHLESS_CALLS
     return False
 
 
-def _qualified(scopes: list[Function | ast.ClassDef], after_function: str) -> str:
-    return ".".join(
-        getattr(scope, "name", "<lambda>") + (after_function if isinstance(scope, Function) else "")
-        for scope in scopes
-    )
-
-
-def _binding(name: str, scopes: list[Function | ast.ClassDef]) -> tuple[str, bool]:
-    for depth in range(len(scopes), 0, -1):
-        function = scopes[depth - 1]
-        if not isinstance(function, Function):
-            continue
-        nodes = list(_own_nodes(function))
-        if any(isinstance(n, ast.Global) and name in n.names for n in nodes):
-            break
-        if any(isinstance(n, ast.Nonlocal) and name in n.names for n in nodes):
-            continue
-        is_parameter = any(isinstance(n, ast.arg) and n.arg == name for n in nodes)
-        if is_parameter or any(
-            isinstance(n, ast.Name) and n.id == name and isinstance(n.ctx, ast.Store) for n in nodes
-        ):
-            return _qualified(scopes[:depth], "()"), is_parameter
-    return "", False
-
-
-def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
-    for child in ast.iter_child_nodes(scope):
-        if not isinstance(child, Function | ast.ClassDef):
-            yield child
-            yield from _own_nodes(child)
-
-
-def _classes(module: ast.Module, scopes: list[Function | ast.ClassDef]) -> list[str]:
+def _classes(module: ast.Module, scopes: Scopes) -> list[str]:
     names = [scope.name for scope in scopes if isinstance(scope, ast.ClassDef)][-1:]
     for node in ast.walk(module):
-        if isinstance(node, ast.ClassDef) and any(_last_name(base) in names for base in node.bases):
+        if isinstance(node, ast.ClassDef) and any(last_name(base) in names for base in node.bases):
             names.append(node.name)
     return names

@@ -1,14 +1,21 @@
-"""The files that watched processes leave in a directory. Reading them needs no torch."""
+"""The files that watched processes leave in a directory."""
 
 import json
 import os
 import socket
 import time
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from graphtrace.errors import FileFormatError
+from graphtrace.model import processes
 from graphtrace.model.files import replacing
+from graphtrace.model.places import LineTotal
+from graphtrace.model.records import from_json, to_json
+from graphtrace.model.report import Sample
+from graphtrace.reports import report as report_format
+from graphtrace.reports.report import Report
 from graphtrace.snapshots.file import check_version
 
 STATUS, REPORT, EVENTS = ".status.json", ".report.json", ".events.jsonl"
@@ -16,13 +23,81 @@ SNAPSHOT, DUMP = ".snapshot", ".dump.snapshot"
 DUMP_REQUEST = "dump-request"
 STATUS_FORMAT, STATUS_VERSION = "graphtrace-status", 1
 LARGEST_JSON = 256 << 20
-RUNS_KEPT = 5  # for each rank, besides those that are running
 SILENCE_OF_THE_DEAD = 120  # seconds
 
 
-def new_stem(rank: int) -> str:
-    parts = [time.strftime("%Y%m%dT%H%M%S"), socket.gethostname(), os.getpid(), os.urandom(2).hex()]
-    return "-".join(map(str, [f"rank{rank}", *parts]))
+@dataclass
+class ProcessStatus:
+    """docs/files.md describes the file."""
+
+    rank: int
+    world_size: int
+    host: str
+    pid: int
+    job: str
+    launch: str
+    pid_namespace: int
+    started: float
+    time: float
+    finished: bool = False
+    step: int = 0
+    captures: int = 0
+    seconds_capturing: float = 0.0
+    dump: str = ""
+    live_bytes: dict[str, int] = field(default_factory=dict)
+    live_bytes_by_phase: dict[str, dict[str, int]] = field(default_factory=dict)
+    by_line: list[LineTotal] = field(default_factory=list)
+    timeline: list[Sample] = field(default_factory=list)
+    name: str = ""
+    is_helper: bool = False  # such as a DataLoader's worker, which is no rank of its own
+    supervisor: str = ""
+    family: str = ""  # its parent, if multiprocessing started it
+    born: float | None = None  # the process's start, for its first watch
+    longest_pause: float = 0.0
+    killed_for_memory: bool = False
+    unwatched: list[str] = field(default_factory=list)
+
+    @property
+    def label(self) -> str:
+        return self.name or f"rank {self.rank}"
+
+    def is_running(self) -> bool:
+        if self.finished or time.time() - self.time > SILENCE_OF_THE_DEAD:
+            return False
+        # Another host's or container's pids mean nothing here.
+        is_ours = (self.host, self.pid_namespace) == (
+            socket.gethostname(),
+            processes.pid_namespace(),
+        )
+        return not is_ours or processes.is_alive(self.pid, processes.stat(self.pid))
+
+
+@dataclass
+class Entry:
+    """One process's files."""
+
+    stem: Path
+    status: ProcessStatus
+
+    def file(self, suffix: str) -> Path:
+        return Path(f"{self.stem}{suffix}")
+
+    def write_status(self) -> None:
+        head = {"format": STATUS_FORMAT, "version": STATUS_VERSION}
+        write_json(self.file(STATUS), head | to_json(self.status))
+
+    def add_event(self, event: dict[str, Any]) -> None:
+        with open(self.file(EVENTS), "a", opener=lambda p, f: os.open(p, f, 0o600)) as file:
+            file.write(json.dumps(event) + "\n")
+
+    def remove(self) -> None:
+        for suffix in (DUMP, SNAPSHOT, EVENTS, REPORT, STATUS):
+            self.file(suffix).unlink(missing_ok=True)
+
+
+def new_stem(status: ProcessStatus) -> str:
+    parts = [time.strftime("%Y%m%dT%H%M%S"), status.host, status.pid, os.urandom(2).hex()]
+    return "-".join(map(str, [f"rank{status.rank}", *parts]))
 
 
 def write_json(path: Path, data: Any) -> None:
@@ -30,7 +105,7 @@ def write_json(path: Path, data: Any) -> None:
         file.write(json.dumps(data).encode())
 
 
-def read_json(path: Path, name: str, newest: int) -> dict[str, Any]:
+def _read_json(path: Path, name: str, newest: int) -> dict[str, Any]:
     if path.stat().st_size > LARGEST_JSON:
         raise FileFormatError(f"{path} is too large: the limit is {LARGEST_JSON >> 20} MiB")
     try:
@@ -43,55 +118,31 @@ def read_json(path: Path, name: str, newest: int) -> dict[str, Any]:
     return data
 
 
-def statuses(directory: Path, prefix: str = "rank") -> tuple[list[dict[str, Any]], list[str]]:
-    """Each process's status, newest first, and an error for each file that is unreadable."""
+def read_report(path: Path) -> Report:
+    data = _read_json(path, report_format.FORMAT, report_format.VERSION)
+    try:
+        return Report.from_dict(data)
+    except (LookupError, TypeError, ValueError) as error:
+        raise FileFormatError(f"{path} is damaged ({error!r})") from error
+
+
+def entries(folder: Path) -> tuple[list[Entry], list[str]]:
+    """Newest first, and an error for each status that is unreadable."""
     found, errors = [], []
-    for path in directory.glob(f"{prefix}*{STATUS}"):
+    for path in folder.glob(f"rank*{STATUS}"):
         try:
-            status = read_json(path, STATUS_FORMAT, STATUS_VERSION)
-            status["stem"] = path.with_name(path.name.removesuffix(STATUS))
-            found.append((-status["started"], path.name, status))
-        except (FileFormatError, OSError, KeyError, TypeError) as error:
-            errors.append(
-                str(error)
-                if isinstance(error, FileFormatError)
-                else f"{path} is unreadable ({error!r})"
-            )
-    return [status for *_, status in sorted(found)], errors
+            status = from_json(ProcessStatus, _read_json(path, STATUS_FORMAT, STATUS_VERSION))
+            found.append(Entry(path.with_name(path.name.removesuffix(STATUS)), status))
+        except FileFormatError as error:
+            errors.append(str(error))
+        except (OSError, LookupError, TypeError, ValueError) as error:
+            errors.append(f"{path} is unreadable ({error!r})")
+    return sorted(found, key=lambda each: (-each.status.started, each.stem)), errors
 
 
-def file_of(status: dict[str, Any], suffix: str) -> Path:
-    return Path(f"{status['stem']}{suffix}")
-
-
-def is_running(status: dict[str, Any]) -> bool:
-    if status["finished"] or time.time() - status["time"] > SILENCE_OF_THE_DEAD:
-        return False
-    # Another host's or container's pids mean nothing here.
-    is_ours = status["host"] == socket.gethostname() and status["pid_namespace"] == pid_namespace()
-    return not is_ours or Path(f"/proc/{status['pid']}/fd/2").is_symlink()
-
-
-def pid_namespace() -> int:
-    return os.stat("/proc/self/ns/pid").st_ino if os.path.exists("/proc/self/ns/pid") else 0
-
-
-def latest_run(newest_first: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """One process for each rank, up to the first that must be of an earlier run."""
-    ranks: dict[int, dict[str, Any]] = {}
-    launches: dict[str, str] = {}
-    for status in newest_first:
-        same_job = all(status[key] == newest_first[0][key] for key in ("job", "world_size"))
-        same_launch = launches.setdefault(status["host"], status["launch"]) == status["launch"]
-        if status["rank"] in ranks:
-            break
-        if same_job and same_launch:
-            ranks[status["rank"]] = status
-    return [ranks[rank] for rank in sorted(ranks)]
-
-
-def remove_old_runs(directory: Path, rank: int) -> None:
-    ended = [status for status in statuses(directory, f"rank{rank}-")[0] if not is_running(status)]
-    for status in ended[RUNS_KEPT - 1 :]:
-        for suffix in (DUMP, SNAPSHOT, EVENTS, REPORT, STATUS):
-            file_of(status, suffix).unlink(missing_ok=True)
+def dump_request(folder: Path) -> str:
+    try:
+        with open(folder / DUMP_REQUEST, errors="replace") as file:
+            return file.read(64)
+    except OSError:
+        return ""

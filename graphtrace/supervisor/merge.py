@@ -1,103 +1,157 @@
 """One report for all the processes of a run."""
 
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from graphtrace.errors import FileFormatError, GraphtraceError
-from graphtrace.explain.diagnosis import largest_first
 from graphtrace.model import units
-from graphtrace.model.finding import Finding
+from graphtrace.model.finding import size_order
+from graphtrace.model.places import LineTotal, ModuleTotal
+from graphtrace.model.report import Process
 from graphtrace.model.table import Table
-from graphtrace.reports import report as report_format
-from graphtrace.reports.report import Report
+from graphtrace.reports.finding import Finding
+from graphtrace.reports.report import LISTS, Report
 from graphtrace.reports.wording import listed
-from graphtrace.supervisor import directory
+from graphtrace.supervisor import directory, runs
+from graphtrace.supervisor.directory import Entry, ProcessStatus
 
 
-def read_report(path: Path) -> Report:
-    data = directory.read_json(path, report_format.FORMAT, report_format.VERSION)
-    try:
-        return Report.from_dict(data)
-    except (LookupError, TypeError) as error:
-        raise FileFormatError(f"{path} is damaged ({error!r})") from error
+class Part(NamedTuple):
+    status: ProcessStatus
+    report: Report
 
 
-def read_run(folder: Path) -> tuple[list[dict[str, Any]], list[str]]:
-    """The statuses of the latest run, by rank, and notes on what is left out."""
-    everyone, notes = directory.statuses(folder)
+def in_order(status: ProcessStatus) -> tuple[bool, int, float]:
+    return status.is_helper, status.rank, status.started
+
+
+def read_run(folder: Path) -> tuple[list[Entry], list[str]]:
+    """The processes of the latest run, by rank, and notes on what is left out."""
+    everyone, notes = directory.entries(folder)
     if not everyone:
         raise GraphtraceError(notes[0] if notes else f"{folder} has no files of a watched job")
-    run = directory.latest_run(everyone)
+    run = sorted(runs.runs_of(everyone)[0].entries, key=lambda each: in_order(each.status))
     if len(everyone) > len(run):
         notes.append(f"left out: the files of earlier runs ({len(everyone) - len(run)} in all)")
-    if missing := sorted(set(range(run[0]["world_size"])) - {status["rank"] for status in run}):
+    world_size = max(each.status.world_size for each in run)
+    if missing := sorted(set(range(world_size)) - {each.status.rank for each in run}):
         notes.append(f"missing: no files from rank {listed(list(map(str, missing)), quote='')}")
-    if killed := [str(s["rank"]) for s in run if not s["finished"] and not directory.is_running(s)]:
-        notes.append(
-            f"rank {listed(killed, quote='')} ended without a last report, as a killed process does"
-        )
     return run, notes
 
 
-def merged_report(folder: Path) -> Report:
-    """A finding's figures are from the rank where it is largest. Totals add up all ranks."""
+def report_on(folder: Path) -> Report:
     run, notes = read_run(folder)
-    merged = Report(notes=notes)
-    leaks: dict[str, Finding] = {}
-    holders: dict[str, Finding] = {}
-    live, lines = Counter[str](), dict[tuple[str, int, str], dict[str, Any]]()
-    for status in run:
-        path, rank = directory.file_of(status, directory.REPORT), status["rank"]
+
+    def report_of(entry: Entry) -> Report:
+        path = entry.file(directory.REPORT)
         try:
-            report = read_report(path) if path.exists() else Report()
+            return directory.read_report(path) if path.exists() else Report()
         except FileFormatError as error:
             if len(run) == 1:
                 raise
-            report = Report(notes=[str(error)])
-        _merge_findings(leaks, report.leaks, rank)
-        _merge_findings(holders, report.holders, rank)
-        if report.out_of_memory and not merged.out_of_memory:
-            merged.out_of_memory = report.out_of_memory | ({"rank": rank} if len(run) > 1 else {})
-        merged.notes += [note for note in report.notes if note not in merged.notes]
-        merged.by_module = merged.by_module or report.by_module
-        merged.more_holders = max(merged.more_holders, report.more_holders)
+            return Report(notes=[str(error)])
 
+    return merged([Part(entry.status, report_of(entry)) for entry in run], notes)
+
+
+def merged(parts: list[Part], notes: list[str]) -> Report:
+    """A finding's figures are from the process where it is largest. Totals add up all of them."""
+    gaps = [gap for part in parts for gap in part.status.unwatched + part.report.unwatched]
+    whole = Report(notes=notes + _notes_on_kills(parts), unwatched=list(dict.fromkeys(gaps)))
+    parts = sorted(parts, key=lambda part: in_order(part.status))
+    parts = [part for part in parts if _has_worked(part)] or parts[:1]  # not a launcher, say
+    for name in LISTS:
+        setattr(whole, name, _merged_findings(parts, name))
+    leaking = {each.fingerprint for each in whole.leaks}
+    whole.growing = Table(each for each in whole.growing if each.fingerprint not in leaking)
+
+    live, modules = Counter[str](), Counter[str]()
+    lines: dict[tuple[str, int, str], LineTotal] = {}
+    for status, report in parts:
+        if (shortage := report.out_of_memory) and not whole.out_of_memory:
+            is_one_of_many = len(parts) > 1
+            whole.out_of_memory = (
+                replace(shortage, rank=status.rank, process=status.label)
+                if is_one_of_many
+                else shortage
+            )
+        whole.notes += [note for note in report.notes if note not in whole.notes]
+        whole.more_holders = max(whole.more_holders, report.more_holders)
+        whole.ignored = max(whole.ignored, report.ignored)
+        modules.update({each.module: each.bytes for each in report.by_module})
         # The status is newer than the last capture, unless that was the closing one.
-        closed = status["finished"] and report.live_bytes
-        own_bytes = report.live_bytes if closed else status["live_bytes"]
-        live.update(own_bytes)
-        for line in report.by_line if closed else status["by_line"]:
-            lines.setdefault((line["file"], line["line"], line["device"]), line | {"bytes": 0})[
-                "bytes"
-            ] += line["bytes"]
-        facts = {
-            key: status[key] for key in ("rank", "host", "pid", "step", "finished", "timeline")
-        }
-        merged.processes.append(facts | {"live_bytes": own_bytes, "leaks": len(report.leaks)})
+        newest = report if status.finished and report.live_bytes else status
+        live.update(newest.live_bytes)
+        for line in newest.by_line:
+            key = line.file, line.line, line.device
+            lines.setdefault(key, replace(line, bytes=0)).bytes += line.bytes
+        whole.processes.append(_process(status, dict(newest.live_bytes), len(report.leaks)))
 
-    merged.leaks, merged.holders = (
-        Table(largest_first([*leaks.values()])),
-        Table(largest_first([*holders.values()])),
-    )
-    merged.live_bytes, merged.timeline = dict(live), run[0]["timeline"]
-    merged.by_line = sorted(lines.values(), key=lambda line: -line["bytes"])
-    merged.measured = measured(
-        max(s["step"] for s in run), max(s["time"] - s["started"] for s in run)
-    )
-    if len(run) > 1:
-        merged.measured += f" on {len(run):,} ranks"
-    return merged
+    whole.live_bytes = dict(live)
+    whole.by_line = sorted(lines.values(), key=lambda line: -line.bytes)
+    whole.by_module = [ModuleTotal(*each) for each in modules.most_common()]
+    if parts:
+        whole.timeline = parts[0].status.timeline
+        whole.measured = _span([part.status for part in parts])
+    return whole
 
 
 def measured(steps: int, seconds: float) -> str:
     return units.counted(steps, "step") if steps else units.duration(max(seconds, 1))
 
 
-def _merge_findings(merged: dict[str, Finding], findings: list[Finding], rank: int) -> None:
-    for finding in findings:
-        known = merged.get(finding.fingerprint)
-        finding.ranks = known.ranks if known and known.ranks else []
-        finding.ranks += [rank] * (rank not in finding.ranks[-1:])
-        if not known or finding.bytes > known.bytes:
-            merged[finding.fingerprint] = finding
+def _has_worked(part: Part) -> bool:
+    status, report = part
+    if status.is_helper:
+        return bool(report.leaks or report.growing or report.holders or report.out_of_memory)
+    has_memory = status.live_bytes or report.live_bytes or report.out_of_memory or report.leaks
+    return bool(status.step or status.world_size > 1 or has_memory)
+
+
+def _process(status: ProcessStatus, live_bytes: dict[str, int], leaks: int) -> Process:
+    return Process(
+        *(status.rank, status.host, status.pid, status.step, status.finished, status.timeline),
+        *(live_bytes, leaks, status.label),
+        *(status.captures, status.seconds_capturing, status.longest_pause),
+    )
+
+
+def _span(statuses: list[ProcessStatus]) -> str:
+    span = measured(max(s.step for s in statuses), max(s.time - s.started for s in statuses))
+    if len(statuses) == 1:
+        return span
+    are_ranks = len({s.rank for s in statuses if not s.is_helper}) == len(statuses)
+    return span + (
+        f" on {len(statuses):,} ranks" if are_ranks else f" in {len(statuses):,} processes"
+    )
+
+
+def _notes_on_kills(parts: list[Part]) -> list[str]:
+    lost = [s for s, _ in parts if not s.finished and not s.is_helper and not s.is_running()]
+    texts = {
+        "was killed by the kernel, because the machine or its cgroup ran out of memory": [
+            s.label for s, _ in parts if s.killed_for_memory
+        ],
+        "ended without a last report, as a killed process does": [
+            s.label for s in lost if not s.killed_for_memory
+        ],
+    }
+    return [f"{listed(names, quote='')} {text}" for text, names in texts.items() if names]
+
+
+def _merged_findings(parts: list[Part], name: str) -> Table[Finding]:
+    alike: dict[str, list[tuple[ProcessStatus, Finding]]] = {}
+    for status, report in parts:
+        for finding in getattr(report, name):
+            alike.setdefault(finding.fingerprint, []).append((status, finding))
+    found = [
+        replace(
+            max((finding for _, finding in group), key=lambda each: each.bytes),
+            ranks=sorted({status.rank for status, _ in group}),
+            processes=list(dict.fromkeys(status.label for status, _ in group)),
+        )
+        for group in alike.values()
+    ]
+    return Table(sorted(found, key=size_order))

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from graphtrace.errors import BuildError
 from graphtrace.runtime.native.target import Target, source_dir
+from graphtrace.runtime.output import say, show_progress
 
 LONGEST_WAIT_SECONDS = 600
 MOST_JOBS = 8  # each compiler takes over a gigabyte
@@ -91,7 +92,7 @@ def _turn_to_build(library: Path) -> Iterator[None]:
                 break
             except (BlockingIOError, PermissionError):
                 if not announced:
-                    _say("waiting for another process to build the extension")
+                    say("waiting for another process to build the extension")
                 announced = True
                 time.sleep(0.2)
             except OSError:  # a file system without locks
@@ -100,7 +101,7 @@ def _turn_to_build(library: Path) -> Iterator[None]:
 
 
 def _build(target: Target, library: Path) -> None:
-    _say(f"building the extension for torch {target.torch_version}; this happens once")
+    say(f"building the extension for torch {target.torch_version}; this happens once")
     started = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="graphtrace-build-") as folder:
         configure = configure_command(target, Path(folder))
@@ -112,7 +113,7 @@ def _build(target: Target, library: Path) -> None:
         shutil.copy(Path(folder, library.name), partial)
         os.chmod(partial, 0o755)  # an image's cache is read by other users
         os.replace(partial, library)
-    _say(f"built in {time.monotonic() - started:.0f} s")
+    say(f"built in {time.monotonic() - started:.0f} s")
 
 
 def _run(command: list[str]) -> None:
@@ -130,7 +131,7 @@ def _run(command: list[str]) -> None:
         assert process.stdout
         for line in process.stdout:
             if progress := PROGRESS.match(line):
-                _say(f"compiling {progress[1]}/{progress[2]}", transient=True)
+                show_progress(f"compiling {progress[1]}/{progress[2]}")
             else:
                 output.append(line[:400].rstrip())
     if process.returncode:
@@ -139,8 +140,3 @@ def _run(command: list[str]) -> None:
             "the extension did not compile; it needs g++ 11 or newer, and CXX chooses another "
             "compiler:\n" + "\n".join(errors or output[-10:])
         )
-
-
-def _say(message: str, transient: bool = False) -> None:
-    overwrite = transient and sys.stderr.isatty()
-    print(f"graphtrace: {message}", end="\r" if overwrite else "\n", file=sys.stderr, flush=True)

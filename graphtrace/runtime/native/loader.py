@@ -5,6 +5,7 @@ import collections
 import functools
 import importlib.util
 import os
+import queue
 import site
 import sys
 import sysconfig
@@ -13,8 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from graphtrace.errors import BuildError
+from graphtrace.model.authors import Author
 from graphtrace.runtime.native import build, target
-from graphtrace.snapshots.schema import Author
 
 if TYPE_CHECKING:
     from graphtrace.runtime.native.extension import Extension
@@ -26,13 +27,14 @@ _loading = threading.RLock()
 def extension() -> "Extension":
     global _loaded
     if _loaded is None:
+        # Before the lock: under `graphtrace run`, importing torch comes back here.
+        wanted = target.current()
         with _loading:
-            _loaded = _loaded or _load()
+            _loaded = _loaded or _load(build.ensure_built(wanted))
     return _loaded
 
 
-def _load() -> "Extension":
-    library = build.ensure_built(target.current())
+def _load(library: Path) -> "Extension":
     import numpy
     import torch
 
@@ -58,11 +60,19 @@ def _load() -> "Extension":
             "local": _thread._local,
             "optimizer": torch.optim.Optimizer,
             "saved_tensor": torch._C._autograd.SavedTensor,
+            "queue": queue.Queue,
+            "profiler": torch.autograd.profiler.profile,
+            "work": getattr(torch.distributed, "Work", None),
         },
         [getattr(torch._C, name) for name in handles],
         torch.nn.Module._wrapped_call_impl.__code__,
-        torch._C._dynamo.eval_frame.set_eval_frame,
         author_rules(),
+        # The native stack gives the C++ struct, add_Tensor, where RecordFunction gives aten::add.
+        {
+            name.removeprefix("aten::").replace(".", "_"): name.partition(".")[0]
+            for name in torch._C._dispatch_get_all_op_names()
+            if name.startswith("aten::")
+        },
     )
     storage = torch.UntypedStorage(2)
     native.learn_storage_slices(storage, storage[:1])

@@ -1,0 +1,23 @@
+// A copy of the process that walks the frozen heap while the job goes on. A crash in it costs one
+// capture.
+#pragma once
+
+#include <sys/types.h>
+
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "capture/capture.h"
+
+namespace graphtrace {
+
+// The copy writes the capture to each of `sockets`. Returns its pid, or nothing if this process
+// cannot safely be copied. It sends no SIGCHLD and wait() does not see it: reap it with __WCLONE.
+// Needs the GIL.
+std::optional<pid_t> capture_in_copy(Request request, const std::vector<int>& sockets,
+                                     bool in_background);
+
+bool send_all(int socket, std::string_view bytes);
+
+}  // namespace graphtrace

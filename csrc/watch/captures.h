@@ -1,0 +1,41 @@
+// Takes captures for the supervisors, and keeps their cost within a budget.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "watch/facts.h"
+
+namespace graphtrace::captures {
+
+// Mirrored by graphtrace.model.messages.Ending: the error that is ending the process.
+enum class Ending : uint8_t { kUnknown, kNoError, kOtherError, kOutOfMemory };
+
+struct Order {
+  facts::Occasion occasion;
+  bool on_agent = false;  // so the job is paused at an arbitrary point
+  bool with_heap = true;
+  Ending ending = Ending::kUnknown;
+  std::vector<python::Frame*> ended_frames{};
+  std::string only_to{};  // a supervisor's address
+};
+
+// Needs the GIL. Returns as soon as the copy exists.
+void take(const Order& order);
+
+// Whether the budget has a capture left, and fewer copies than this are at work. Thread-safe.
+bool may_take(size_t most_copies);
+
+// Returns how many copies are still at work. Thread-safe.
+size_t reap();
+
+struct Latest {
+  tracer::Counters counters{};
+  int64_t most_live = 0;  // at any capture
+  double pause = 0.02;
+};
+const Latest& latest();
+
+void reset();
+
+}  // namespace graphtrace::captures

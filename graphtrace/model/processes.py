@@ -1,0 +1,46 @@
+"""What /proc says of a process."""
+
+import os
+import time
+from typing import NamedTuple
+
+
+class Stat(NamedTuple):
+    parent: int
+    ticks_at_start: int  # tells it from a later process with its pid
+    is_dead: bool
+
+    @property
+    def started(self) -> float:
+        age = time.clock_gettime(time.CLOCK_BOOTTIME) - self.ticks_at_start / os.sysconf(
+            "SC_CLK_TCK"
+        )
+        return time.time() - age
+
+
+def read(pid: int, name: str) -> bytes:
+    """Nothing if the process has gone, or is another user's."""
+    try:
+        with open(f"/proc/{pid}/{name}", "rb") as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def stat(pid: int) -> Stat | None:
+    fields = read(pid, "stat").rpartition(b")")[2].split()
+    # A process whose first thread has ended shows as a zombie while its other threads run.
+    return (
+        Stat(int(fields[1]), int(fields[19]), fields[0] in b"ZX" and int(fields[17]) < 2)
+        if fields
+        else None
+    )
+
+
+def is_alive(pid: int, then: Stat | None) -> bool:
+    now = stat(pid)
+    return bool(now and then and not now.is_dead and now.ticks_at_start == then.ticks_at_start)
+
+
+def pid_namespace() -> int:
+    return os.stat("/proc/self/ns/pid").st_ino if os.path.exists("/proc/self/ns/pid") else 0

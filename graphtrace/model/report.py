@@ -1,0 +1,82 @@
+"""What every interface hands back, as plain data. docs/reading-a-report.md describes the fields."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Generic, NamedTuple, TypeVar
+
+from graphtrace.model.finding import FindingRecord
+from graphtrace.model.places import LineTotal, ModuleTotal, Place
+from graphtrace.model.records import Row
+
+AnyFinding = TypeVar("AnyFinding", bound=FindingRecord)
+
+
+class Sample(NamedTuple):
+    """Live bytes, and the least and the most since the sample before."""
+
+    time: float
+    step: int
+    live: int
+    floor: int
+    peak: int
+
+
+class Shortage(StrEnum):
+    LEAK = "leak"
+    GROWTH = "growth"
+    STEP = "step"
+    FRAGMENTATION = "fragmentation"
+
+
+@dataclass(eq=False)
+class OutOfMemory(Row):
+    device: str
+    requested: int
+    live: int
+    unused: int  # reserved by the CUDA allocator, but free
+    verdict: Shortage
+    failed_at: Place | None
+    lines: list[LineTotal]
+    paths: list[str] = field(default_factory=list)
+    rank: int | None = None
+    process: str | None = None
+
+
+@dataclass(eq=False)
+class Process(Row):
+    rank: int
+    host: str
+    pid: int
+    step: int
+    finished: bool
+    timeline: list[Sample]
+    live_bytes: dict[str, int]
+    leaks: int
+    name: str = ""
+    captures: int = 0
+    seconds_paused: float = 0.0
+    longest_pause: float = 0.0
+
+
+@dataclass(repr=False)
+class Summary:
+    """A report, less its findings."""
+
+    more_holders: int = 0
+    ignored: int = 0
+    measured: str | None = None  # over what growth was looked for; None for one snapshot
+    live_bytes: dict[str, int] = field(default_factory=dict)
+    by_line: list[LineTotal] = field(default_factory=list)
+    by_module: list[ModuleTotal] = field(default_factory=list)
+    timeline: list[Sample] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    unwatched: list[str] = field(default_factory=list)
+    out_of_memory: OutOfMemory | None = None
+    processes: list[Process] = field(default_factory=list)
+
+
+@dataclass(repr=False)
+class ReportRecord(Summary, Generic[AnyFinding]):
+    leaks: list[AnyFinding] = field(default_factory=list)
+    growing: list[AnyFinding] = field(default_factory=list)
+    holders: list[AnyFinding] = field(default_factory=list)

@@ -1,0 +1,35 @@
+"""Lines for standard error that can never harm the job."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+
+# Under `graphtrace run`, the supervisor prints for the job.
+forward: Callable[[str], object] | None = None
+
+
+def write(text: str) -> None:
+    """Past Python's buffer, where a line that failed would make the interpreter exit with 120."""
+    stream = sys.stderr
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        try:
+            is_original = stream.fileno() == 2
+        except OSError:  # a StringIO, say
+            is_original = False
+        if is_original and not hasattr(stream, "pub_thread"):  # a notebook's has its kernel's file
+            os.write(2, text.encode(errors="backslashreplace"))
+        else:
+            stream.write(text)
+
+
+def say(message: str) -> None:
+    forward(message) if forward else write(f"graphtrace: {message}\n")
+
+
+def show_progress(message: str) -> None:
+    """On a terminal, the next line replaces it. Elsewhere it is a line of its own."""
+    if not forward and os.isatty(2):
+        write(f"graphtrace: {message}\r")
+    else:
+        say(message)

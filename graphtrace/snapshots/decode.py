@@ -1,0 +1,130 @@
+"""Turns the extension's messages into heaps and sites: addresses and symbols become names."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from graphtrace.model.report import Sample
+from graphtrace.snapshots.heap import Heap, Moment
+from graphtrace.snapshots.schema import (
+    Array,
+    Buffers,
+    Edges,
+    Frames,
+    Kind,
+    Nodes,
+    SiteRows,
+    Tensors,
+    Vertices,
+)
+from graphtrace.snapshots.sites import Sites
+from graphtrace.snapshots.wire import Message
+from graphtrace.source.sources import Sources
+from graphtrace.source.texts import Texts
+
+ModulePaths = Mapping[tuple[int, int], str]  # by a module's address and its type's
+
+
+@dataclass
+class Names:
+    modules: ModulePaths = field(default_factory=dict)
+    files: Mapping[str, str] = field(default_factory=dict)  # other names for some
+
+
+def device_name(index: int) -> str:
+    return "cpu" if index < 0 else f"cuda:{index}"
+
+
+def read_module_paths(message: Message) -> ModulePaths:
+    rows = message.table("modules")
+    keys = zip(rows["address"].tolist(), rows["type"].tolist(), strict=True)
+    return dict(zip(keys, message.texts("modules.path"), strict=True))
+
+
+def read_timeline(message: Message) -> list[Sample]:
+    columns = message.table("timeline")
+    return list(map(Sample, *(columns[name].tolist() for name in Sample._fields)))
+
+
+def read_sites(message: Message, names: Names | None = None) -> Sites:
+    names = names or Names()
+    strings = message.texts("strings")
+    if names.files:
+        strings = [names.files.get(text, text) for text in strings]
+    sites, frames = message.table("sites"), message.table("frames")
+    del frames["first_seen"]
+    added: dict[str, int] = {}
+
+    def column(texts: Iterable[str]) -> Array:
+        ids = [added.setdefault(text, len(strings) + len(added)) for text in texts]
+        return np.array(ids, np.int32)
+
+    modules = (sites.pop("module_address"), sites.pop("module_type"), sites["module_class"])
+    sites["module"] = column(
+        names.modules.get((address, kind)) or strings[name]
+        for address, kind, name in zip(*(each.tolist() for each in modules), strict=True)
+    )
+    sites["device"] = column(map(device_name, sites["device"].tolist()))
+    strings += added
+    return Sites(strings, Frames(**frames), SiteRows(**sites))
+
+
+def note_first_sightings(message: Message, sites: Sites, texts: Texts) -> None:
+    seen = message.column("frames.first_seen")
+    for file in np.unique(sites.frames.file).tolist():
+        texts.saw_running(sites.strings[file], float(seen[sites.frames.file == file].min()))
+
+
+def read_heap(message: Message, texts: Texts, notes: list[str]) -> Heap:
+    numbers = message.column("inputs.number").tolist()
+    cells = {f: f"In[{n}]" for f, n in zip(message.texts("inputs.file"), numbers, strict=True)}
+    sites = read_sites(message, Names(read_module_paths(message), cells))
+    moment = Moment(
+        time=message.number("time"),
+        step=message.number("step") or None,
+        clock=message.number("clock"),
+        gc_enabled=message.number("gc_enabled"),
+        settled=message.number("settled"),
+        profiler_records_shapes=message.number("profiler_records_shapes"),
+        in_ipython=message.number("in_ipython"),
+        notes=list(notes),
+        timeline=read_timeline(message),
+    )
+    if fault := message.text("fault"):
+        moment.notes.append(f"tracing turned itself off after an internal error: {fault}")
+    if not moment.settled:
+        moment.notes.append("another thread was at work during the capture: bytes are lower bounds")
+
+    for name, file in zip(message.texts("files.module"), message.texts("files.path"), strict=True):
+        if name.endswith("main__"):
+            name = os.path.basename(file).removesuffix(".py")
+            texts.was_read_at_start(file)
+        moment.files[name] = file
+    for file, text in zip(message.texts("cells.file"), message.texts("cells.text"), strict=True):
+        texts.add(cells.get(file, file), text)
+    note_first_sightings(message, sites, texts)
+
+    vertices = message.table("vertices")
+    return Heap(
+        sites.strings,
+        Vertices(**vertices, bound=_bounds(vertices, message.table("bounds"))),
+        Edges(**message.table("edges")),
+        Tensors(**message.table("tensors")),
+        Nodes(**message.table("nodes")),
+        Buffers(**message.table("buffers")),
+        sites.frames,
+        sites.rows,
+        moment,
+        Sources(texts),
+    )
+
+
+def _bounds(vertices: dict[str, Array], bounds: dict[str, Array]) -> Array:
+    by_address = dict(zip(bounds["address"].tolist(), bounds["items"].tolist(), strict=True))
+    addresses, rows = vertices["address"], np.flatnonzero(vertices["kind"] == Kind.OBJECT)
+    column = np.zeros(len(addresses), np.int64)
+    rows = rows[np.isin(addresses[rows], bounds["address"], kind="sort")]
+    column[rows] = [by_address[address] for address in addresses[rows].tolist()]
+    return column

@@ -1,0 +1,54 @@
+"""Finds the job's processes that have loaded torch and have not attached themselves."""
+
+import os
+import shlex
+
+from graphtrace.model import processes
+
+LONGEST_COMMAND = 80
+
+
+def command_of(pid: int) -> str:
+    first, *others = os.fsdecode(processes.read(pid, "cmdline")).rstrip("\0").split("\0")
+    # Other arguments may be secrets.
+    words = [each for each in others if each in ("-I", "-E", "-S", "-c") or each.endswith(".py")]
+    return shlex.join(map(os.path.basename, [first, *words[:3]]))[:LONGEST_COMMAND]
+
+
+class Descendants:
+    def __init__(self, job: int) -> None:
+        self._is_ours = {job: True}  # for each live process of the machine
+        self._accounted = set[int]()
+        self._unwatched: dict[int, str] = {}
+
+    def account_for(self, pid: int) -> None:
+        self._accounted.add(pid)
+        self._unwatched.pop(pid, None)
+
+    @property
+    def unwatched(self) -> list[str]:
+        why = "loaded torch without attaching: its Python is too old, or ignores PYTHONPATH"
+        return [f"process {pid} ({command}) {why}" for pid, command in self._unwatched.items()]
+
+    def scan(self) -> None:
+        live = {int(name) for name in os.listdir("/proc") if name.isdigit()}
+        self._accounted &= live
+        self._is_ours = {pid: ours for pid, ours in self._is_ours.items() if pid in live}
+        parents = {
+            pid: stat.parent for pid in live - self._is_ours.keys() if (stat := processes.stat(pid))
+        }
+        for pid in parents:
+            line = [pid]
+            while (
+                line[-1] in parents and line[-1] not in self._is_ours and len(line) <= len(parents)
+            ):
+                line.append(parents[line[-1]])
+            self._is_ours |= dict.fromkeys(line[:-1], self._is_ours.get(line[-1], False))
+        for pid in [
+            pid for pid, ours in self._is_ours.items() if ours and pid not in self._accounted
+        ]:
+            maps = processes.read(pid, "maps")
+            # A forked child has our extension, and speaks up once it has something to tell.
+            if b"/libtorch_cpu" in maps and b"/extension.so" not in maps:
+                self._accounted.add(pid)
+                self._unwatched[pid] = command_of(pid)

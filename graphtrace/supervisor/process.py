@@ -1,0 +1,202 @@
+"""All that is known of one watched process."""
+
+import os
+import socket
+import time
+from dataclasses import dataclass, replace
+
+from graphtrace.explain import breakdown
+from graphtrace.explain.diagnosis import Diagnosis
+from graphtrace.growth.history import History, Track
+from graphtrace.growth.ignore import Ignore
+from graphtrace.growth.suspect import Look
+from graphtrace.model import processes
+from graphtrace.model.authors import Author
+from graphtrace.model.evidence import Setting
+from graphtrace.model.finding import FindingRecord
+from graphtrace.model.messages import Ending, Facts, Occasion, Orders
+from graphtrace.model.report import OutOfMemory, ReportRecord, Sample
+from graphtrace.model.verdict import Reason, Status
+from graphtrace.reports.report import Report
+from graphtrace.snapshots import decode
+from graphtrace.snapshots.heap import Heap
+from graphtrace.snapshots.wire import Message
+from graphtrace.source.sources import Sources
+from graphtrace.source.texts import Texts
+from graphtrace.supervisor import descendants, machine, merge, out_of_memory
+from graphtrace.supervisor.directory import ProcessStatus
+from graphtrace.supervisor.identity import role_of
+from graphtrace.supervisor.pace import Pace, Suspicion
+
+HOLDERS_IN_FILES = 20
+LINES_IN_STATUS, POINTS_IN_STATUS, RECENT_POINTS = 40, 128, 16
+SECONDS_FROM_FAILURE_TO_END, FEW_ALLOCATIONS = 10, 64
+LAST_OCCASIONS = (Occasion.END, Occasion.TERMINATED)
+
+
+@dataclass
+class View:
+    """What one capture showed, without the capture."""
+
+    report: ReportRecord[FindingRecord]
+    live: int
+    failed_at: float = 0.0  # the time of the failed allocation that it explains
+    shortage: OutOfMemory | None = None
+
+
+class Watched:
+    def __init__(self, pid: int, stat: processes.Stat | None, first: Facts, orders: Orders) -> None:
+        self.pid, self.stat, self.facts = pid, stat, first
+        self.pace, self.history = Pace(first), History(Ignore(orders.ignore))
+        self.has_ended = self.has_failed = False  # by its exit code, or by its job's
+        self.gap = ""  # why it was not watched to its end
+        self._is_job = pid == orders.job
+        self._fallback_name = "the main process" if self._is_job else f"process {pid}"
+        if not self._is_job and (command := descendants.command_of(pid).partition(" ")[2]):
+            self._fallback_name += f" ({command})"
+        born = stat.started if stat else first.time
+        self._texts = Texts(born)
+        self._latest: View | None = None
+        self._fullest: View | None = None
+        self._at_failure: View | None = None
+        self.status = ProcessStatus(
+            *(0, 1, socket.gethostname(), pid, "", "", processes.pid_namespace()),
+            started=first.time,
+            time=first.time,
+            supervisor=orders.contact.address,
+            family=orders.family,
+            born=born if orders.is_first_watch else None,
+        )
+
+    @property
+    def has_captures(self) -> bool:
+        return self._latest is not None
+
+    @property
+    def deserves_files(self) -> bool:
+        """A job may start thousands of helpers that never hold a tensor."""
+        status = self.status
+        is_rank = status.world_size > 1 and not status.is_helper
+        return (
+            self._is_job
+            or is_rank
+            or self.has_captures
+            or (status.step > 0 and not status.is_helper)
+        )
+
+    def hear(self, facts: Facts, opening: Message) -> None:
+        self.facts, status = facts, self.status
+        role = role_of(facts.identity, facts.is_forked, self._fallback_name)
+        vars(status).update(role._asdict())
+        status.time, status.step = facts.time, facts.step
+        status.captures, status.seconds_capturing = facts.pauses.count, facts.pauses.seconds
+        status.longest_pause = facts.pauses.longest
+        if facts.fault:
+            self.gap = f"tracing turned itself off after an internal error: {facts.fault}"
+        if "sites.serial" in opening:
+            self._hear_lines(opening)
+
+    def _hear_lines(self, message: Message) -> None:
+        sites, status = decode.read_sites(message), self.status
+        self.pace.listed_sites(len(sites.rows.op), time.time())
+        decode.note_first_sightings(message, sites, self._texts)
+        for file in set(sites.frames.file[sites.frames.author == Author.USER].tolist()):
+            self._texts.of(sites.strings[file])  # before anyone edits it
+        status.live_bytes_by_phase = phases = sites.by_device_and_phase()
+        status.live_bytes = {device: sum(sizes.values()) for device, sizes in phases.items()}
+        sizes = sites.rows.live_bytes
+        status.by_line = breakdown.by_line(sites, sizes, Sources(self._texts), LINES_IN_STATUS)
+        self._set_timeline(decode.read_timeline(message))
+
+    def _set_timeline(self, timeline: list[Sample]) -> None:
+        self.status.timeline = timeline[:: -max(1, len(timeline) // POINTS_IN_STATUS)][::-1]
+
+    def analyse(self, facts: Facts, message: Message) -> Heap | None:
+        """Returns the heap, if it is now the one that the report describes."""
+        heap = decode.read_heap(message, self._texts, [facts.cuda_note] if facts.cuda_note else [])
+        now, history = Diagnosis(heap), self.history
+        history.observe(
+            now,
+            Look(
+                Setting.WATCHED,
+                is_last=facts.occasion in (*LAST_OCCASIONS, Occasion.FRAME_EXIT),
+                oldest_run=facts.oldest_run,
+                inherited_clock=facts.inherited_clock,
+                device_bytes={name: room.total for name, room in facts.rooms.items()},
+            ),
+        )
+        present = [each for each in history.heeded() if each.is_present]
+        for track in present:
+            if track.status != Status.HOLDER:
+                track.finding.seconds_left = self._seconds_left(track, heap, facts)
+        self.pace.suspect(_suspicion(present), facts.time)
+
+        view = self._latest = View(now.report(HOLDERS_IN_FILES), int(heap.weight.sum()))
+        for holder in view.report.holders:
+            _ = holder.explanation  # now, or it would keep its whole capture alive
+        self._set_timeline(heap.moment.timeline)
+        if (failure := facts.failure) and failure.time != (self._at_failure or view).failed_at:
+            if facts.occasion == Occasion.OUT_OF_MEMORY or self._has_died_of_failure(True):
+                room = facts.rooms.get(failure.device)
+                view.shortage = out_of_memory.explain(heap, failure, room, present)
+                view.failed_at, self._at_failure = failure.time, view
+        # Memory goes with a function's locals, and the report is about the job while it ran.
+        if self._fullest and self._fullest.live > 2 * view.live and facts.occasion != Occasion.DUMP:
+            return None
+        self._fullest = view
+        return heap
+
+    def _seconds_left(self, track: Track, heap: Heap, facts: Facts) -> float | None:
+        if track.device == "cpu":
+            free = machine.free_bytes(self.pid) or machine.free_bytes(os.getpid())
+        else:
+            room = facts.rooms.get(track.device)
+            free = room.limit - room.allocated if room else None
+        if free is None or track.cost_per_second <= 0:
+            return None
+        # The job fails at a step's peak, and not between steps.
+        recent = heap.moment.timeline[-RECENT_POINTS:]
+        headroom = max((each.peak - each.live for each in recent), default=0)
+        if recent:
+            headroom -= max(min(facts.live - recent[-1].live, headroom), 0)
+        is_peak_there = track.device != "cpu" or not facts.rooms
+        return max(free - headroom * is_peak_there, 0) / track.cost_per_second
+
+    def _has_died_of_failure(self, has_failed: bool) -> bool:
+        """A worker's error is often caught, and passed to its parent or turned into an exit code."""
+        facts, failure = self.facts, self.facts.failure
+        if not failure or facts.ending == Ending.OTHER_ERROR:
+            return False
+        is_last = (
+            failure.step == facts.step and facts.time - failure.time < SECONDS_FROM_FAILURE_TO_END
+        )
+        went_on = facts.clock - failure.clock > FEW_ALLOCATIONS
+        return facts.ending == Ending.OUT_OF_MEMORY or (
+            has_failed and facts.occasion in LAST_OCCASIONS and is_last and not went_on
+        )
+
+    def report(self) -> Report:
+        view, failed = self._fullest, self._at_failure
+        if failed and self._has_died_of_failure(self.has_failed):
+            view = failed
+        else:
+            failed = None
+        record = self.history.with_verdicts(view.report if view else ReportRecord())
+        record.timeline = []  # the status has it
+        record.unwatched = [f"{self.status.label}, since {self.gap}"] if self.gap else []
+        if failed:
+            record.out_of_memory = failed.shortage
+            record.leaks = [replace(each, seconds_left=None) for each in record.leaks]
+            record.growing = [replace(each, seconds_left=None) for each in record.growing]
+        return Report.of(
+            record, merge.measured(self.status.step, self.status.time - self.status.started)
+        )
+
+
+def _suspicion(tracks: list[Track]) -> Suspicion:
+    undecided = (Reason.AWAITS_BACKWARD, Reason.OCCASIONAL)
+    open_ones = [t for t in tracks if t.status == Status.LEAK or t.finding.reason_code in undecided]
+    return Suspicion(
+        is_open=any(each.finding.reason_code != Reason.OCCASIONAL for each in open_ones),
+        needs_reads=any(each.evidence.data for each in open_ones),
+    )

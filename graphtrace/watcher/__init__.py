@@ -1,1 +1,0 @@
-"""Always-on tracing: notices growth and out-of-memory errors, and leaves files behind."""
