@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import sys
 import tempfile
 import time
@@ -11,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from graphtrace.watcher.machine import resident_bytes
 
 import graphtrace
 from graphtrace.reports import memory_viz
 from graphtrace.runtime.native.loader import extension
+from graphtrace.supervisor.machine import resident_bytes
 
 
 def seconds(function: Callable[[], object], repeats: int = 3) -> float:
@@ -76,7 +77,7 @@ def _peak_bytes() -> int:
 
 def snapshot_cost(heap: str, count: int) -> dict[str, float]:
     _fill(heap, count)
-    collect, before = seconds(gc.collect), resident_bytes()
+    collect, before = seconds(gc.collect), resident_bytes(os.getpid())
     taken = seconds(lambda: graphtrace.snapshot().holders)
     memory = _peak_bytes() - before
     nodes = sum(each.nodes for each in graphtrace.snapshot().holders)
@@ -118,7 +119,7 @@ def html_page(count: int) -> str:
 def allocation_bytes(count: int, traced: bool) -> int:
     """The growth of peak resident memory while `count` tensors are made."""
     extension().install()
-    before = resident_bytes()
+    before = resident_bytes(os.getpid())
     if traced:
         graphtrace.start()
     kept = tensor_list(count)

@@ -65,10 +65,10 @@ def score_graphtrace(case: Path) -> Score:
         score["rate"] = abs(rate - true_rate) <= 0.1 * true_rate + 64
 
         # Some release() functions copy or keep a little, and NumPy's memory passes no hook.
-        before = extension().counters()[1]
+        before = extension().live_bytes()
         program.release()
         gc.collect()
-        freed, claimed = before - extension().counters()[1], sum(f["bytes"] for f in leaks or named)
+        freed, claimed = before - extension().live_bytes(), sum(f["bytes"] for f in leaks or named)
         if named[0]["origins"]:
             score["bytes"] = abs(freed - claimed) <= 0.05 * claimed + 64
         return score

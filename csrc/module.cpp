@@ -32,7 +32,10 @@ py::bytes tag_message(py::handle tensor) {
   if (!block || block->site < 0 || !block->size) return "";
   Wire wire;
   tags.write(wire);
-  return wire.number("site", block->site).number("step", block->step).number("node", block->node).end();
+  return wire.number("site", block->site)
+      .number("step", block->step)
+      .number("node", block->node)
+      .end();
 }
 
 py::bytes live_sites_message() {
@@ -73,13 +76,15 @@ PyTypeObject* kept_type(py::handle type) {
 }
 
 void configure(const py::dict& types, const py::list& script_handles, py::handle module_call,
-               const std::vector<std::pair<std::string, int>>& authors, std::unordered_map<std::string, std::string> ops) {
+               const std::vector<std::pair<std::string, int>>& authors,
+               std::unordered_map<std::string, std::string> ops) {
   op_names = std::move(ops);
   const auto type = [&](const char* name) { return kept_type(types[name]); };
-  known_classes = {type("tensor"), type("parameter"), type("storage"), type("context"),
-                   type("module"), type("array"), type("deque"), type("lru_cache"), type("local"),
-                   type("optimizer"), type("saved_tensor"), type("queue"), type("profiler"),
-                   type("work"), {}};
+  known_classes = {type("tensor"),    type("parameter"),    type("storage"),
+                   type("context"),   type("module"),       type("array"),
+                   type("deque"),     type("lru_cache"),    type("local"),
+                   type("optimizer"), type("saved_tensor"), type("queue"),
+                   type("profiler"),  type("work"),         {}};
   for (py::handle each : script_handles) known_classes.script_handles.push_back(kept_type(each));
   for (const auto& [prefix, author] : authors)
     author_rules.emplace_back(prefix, static_cast<Author>(author));

@@ -17,6 +17,10 @@ from graphtrace.runtime import tracing
 from graphtrace.runtime.capture import capture
 
 
+class NeedsAwait(TypeError):
+    """find_leaks() cannot run an async step while an event loop is running."""
+
+
 class _Trial:
     """Iterate over turns(), and run the step once in each."""
 
@@ -72,10 +76,6 @@ async def find_leaks_async(
     return trial.report
 
 
-def is_in_event_loop() -> bool:
-    return asyncio._get_running_loop() is not None
-
-
 async def _awaited(result: object) -> None:
     if isinstance(result, Awaitable):
         await result
@@ -88,9 +88,9 @@ def _finish(result: object, runner: asyncio.Runner) -> None:
         )
     if not isinstance(result, Awaitable):
         return
-    if is_in_event_loop():
+    if asyncio._get_running_loop() is not None:
         getattr(result, "close", bool)()
-        raise TypeError(
+        raise NeedsAwait(
             "this step is async, and an event loop is running: await find_leaks_async()"
         )
     runner.run(_awaited(result))

@@ -1,10 +1,5 @@
-import sys
-import types
-
 import pytest
 from hypothesis import HealthCheck, settings
-
-from graphtrace.runtime.native.loader import extension
 
 pytest_plugins = ["pytester"]
 pytest.register_assert_rewrite("tests.support")
@@ -19,22 +14,6 @@ settings.register_profile(
 )
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=1500)
 settings.load_profile("quick")
-
-
-@pytest.fixture(scope="session", autouse=True)
-def built():
-    """Once, and not in each child process."""
-    extension()
-
-
-@pytest.fixture
-def app(monkeypatch):
-    """A module to keep things in, so that their paths start with "app."."""
-    module = types.ModuleType("app")
-    module.__file__ = __file__
-    monkeypatch.setitem(sys.modules, "app", module)
-    yield module
-    vars(module).clear()
 
 
 def pytest_addoption(parser):

@@ -54,7 +54,7 @@ class Resolver {
   BufferRow row(Id vertex, const BlockRow& block) {
     const int32_t device =
         block.device == kCpu ? cpu_ : heap_.text("cuda:" + std::to_string(block.device));
-    return {vertex,        device,     block.site,  block.step,           block.size,
+    return {vertex,        device,     block.site,  block.step, block.size,
             block.address, block.node, block.clock, block.read, block.awaiting_stream};
   }
 
@@ -66,7 +66,8 @@ class Resolver {
     if (std::ranges::none_of(heap_.storages, &Span::from_dlpack)) return;
     HashMap<Id> array_at;
     for (Id id = 0; id < heap_.vertices.size(); ++id)
-      if (const Vertex& vertex = heap_.vertices[id]; vertex.kind == Kind::kArray && vertex.unseen > 0)
+      if (const Vertex& vertex = heap_.vertices[id];
+          vertex.kind == Kind::kArray && vertex.unseen > 0)
         if (const char* data = NumpyArray::of(vertex.object).data) array_at[address_of(data)] = id;
     for (Span& span : heap_.storages) {
       const Id* array = span.from_dlpack ? array_at.find(span.address) : nullptr;
@@ -87,7 +88,8 @@ class Resolver {
     if (PyBytes_CheckExact(object))
       return {lender, kNone, address_of(PyBytes_AS_STRING(object)), Py_SIZE(object), cpu_, true};
     if (PyByteArray_CheckExact(object))
-      return {lender, kNone, address_of(PyByteArray_AS_STRING(object)), Py_SIZE(object), cpu_, true};
+      return {lender,          kNone, address_of(PyByteArray_AS_STRING(object)),
+              Py_SIZE(object), cpu_,  true};
     PyObject* viewed = PyMemoryView_Check(object) ? PyMemoryView_GET_BASE(object) : nullptr;
     return {lender, viewed ? heap_.find(viewed) : kNone, part.address, part.size, cpu_, false};
   }

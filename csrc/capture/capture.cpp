@@ -6,8 +6,8 @@
 #include "capture/buffers.h"
 #include "capture/circumstances.h"
 #include "capture/edge_names.h"
-#include "support/clock.h"
 #include "capture/module_paths.h"
+#include "support/clock.h"
 
 namespace graphtrace {
 namespace {

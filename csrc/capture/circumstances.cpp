@@ -57,7 +57,8 @@ void write_user_modules(Wire& wire) {
     PyObject* file = PyModule_Check(module) ? attribute(module, "__file__") : nullptr;
     if (!file || !PyUnicode_Check(file) || !PyUnicode_Check(name)) return;
     const std::string path = python::utf8(file);
-    if (!path.starts_with('/') || !path.ends_with(".py") || author_of(path) != Author::kUser) return;
+    if (!path.starts_with('/') || !path.ends_with(".py") || author_of(path) != Author::kUser)
+      return;
     names.push_back(python::utf8(name));
     files.push_back(path);
   });
@@ -67,18 +68,19 @@ void write_user_modules(Wire& wire) {
 // A notebook's cells are on no disk. linecache has them, with no modification time.
 void write_cells(Wire& wire) {
   std::vector<std::string> files, texts;
-  python::for_each_entry(python::global("linecache", "cache"), [&](PyObject* file, PyObject* entry) {
-    if (!PyUnicode_Check(file) || !PyTuple_Check(entry) || Py_SIZE(entry) != 4) return;
-    PyObject* lines = PyTuple_GET_ITEM(entry, 2);
-    if (PyTuple_GET_ITEM(entry, 1) != Py_None || !PyList_Check(lines) ||
-        author_of(python::utf8(file)) != Author::kUser)
-      return;
-    files.push_back(python::utf8(file));
-    texts.emplace_back();
-    for (Py_ssize_t at = 0; at < Py_SIZE(lines); ++at)
-      if (PyObject* line = PyList_GET_ITEM(lines, at); PyUnicode_Check(line))
-        texts.back() += python::utf8(line);
-  });
+  python::for_each_entry(
+      python::global("linecache", "cache"), [&](PyObject* file, PyObject* entry) {
+        if (!PyUnicode_Check(file) || !PyTuple_Check(entry) || Py_SIZE(entry) != 4) return;
+        PyObject* lines = PyTuple_GET_ITEM(entry, 2);
+        if (PyTuple_GET_ITEM(entry, 1) != Py_None || !PyList_Check(lines) ||
+            author_of(python::utf8(file)) != Author::kUser)
+          return;
+        files.push_back(python::utf8(file));
+        texts.emplace_back();
+        for (Py_ssize_t at = 0; at < Py_SIZE(lines); ++at)
+          if (PyObject* line = PyList_GET_ITEM(lines, at); PyUnicode_Check(line))
+            texts.back() += python::utf8(line);
+      });
   wire.texts("cells.file", files).texts("cells.text", texts);
 }
 

@@ -50,7 +50,8 @@ std::string scope_name(PyObject* globals, PyCodeObject* code, bool enclosing) {
 class Namer {
  public:
   Namer(PythonObjects& python, const std::vector<bool>& kept, PublicNames& names)
-      : heap_(python.heap), names_(names),
+      : heap_(python.heap),
+        names_(names),
         classes_(python.types.classes),
         kept_(kept),
         waiting_(kept.size(), kNone),
@@ -137,7 +138,9 @@ class Namer {
   void name_object(Id id, PyObject* object) {
     Vertex& vertex = heap_.vertices[id];
     PyTypeObject* type = Py_TYPE(object);
-    const Keys keys = vertex.flags & kModule ? Keys::kModuleAttributes : vertex.flags & kMapping ? Keys::kMirroredKeys : Keys::kAttributes;
+    const Keys keys = vertex.flags & kModule    ? Keys::kModuleAttributes
+                      : vertex.flags & kMapping ? Keys::kMirroredKeys
+                                                : Keys::kAttributes;
     if (PyFunction_Check(object))
       name_function(vertex, reinterpret_cast<PyFunctionObject*>(object));
     content(python::existing_dict(object), keys);
@@ -313,6 +316,8 @@ class Namer {
 
 }  // namespace
 
-void name_edges(PythonObjects& python, const std::vector<bool>& kept, PublicNames& names) { Namer(python, kept, names).run(); }
+void name_edges(PythonObjects& python, const std::vector<bool>& kept, PublicNames& names) {
+  Namer(python, kept, names).run();
+}
 
 }  // namespace graphtrace

@@ -13,10 +13,11 @@ using Tree = std::vector<std::pair<PyObject*, std::string>>;
 
 Tree children(PyObject* module, PyTypeObject* module_class) {
   Tree found;
-  python::for_each_entry(python::attribute(module, "_modules"), [&](PyObject* name, PyObject* child) {
-    if (PyUnicode_Check(name) && PyObject_TypeCheck(child, module_class))
-      found.emplace_back(child, python::utf8(name));
-  });
+  python::for_each_entry(python::attribute(module, "_modules"),
+                         [&](PyObject* name, PyObject* child) {
+                           if (PyUnicode_Check(name) && PyObject_TypeCheck(child, module_class))
+                             found.emplace_back(child, python::utf8(name));
+                         });
   return found;
 }
 

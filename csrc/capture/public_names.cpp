@@ -21,7 +21,8 @@ void add(HashMap<bool>& names, PyObject* constant) {
   if (PyUnicode_Check(constant)) {
     if (PyUnicode_GET_LENGTH(constant) <= kLongestName) names[hash_of(python::utf8(constant))];
   } else if (PyTuple_CheckExact(constant)) {
-    for (Py_ssize_t at = 0; at < Py_SIZE(constant); ++at) add(names, PyTuple_GET_ITEM(constant, at));
+    for (Py_ssize_t at = 0; at < Py_SIZE(constant); ++at)
+      add(names, PyTuple_GET_ITEM(constant, at));
   } else if (PyCode_Check(constant)) {
     const auto* code = reinterpret_cast<PyCodeObject*>(constant);
     for (PyObject* part : {code->co_consts, code->co_names})

@@ -8,7 +8,11 @@
 namespace graphtrace {
 
 PythonObjects::PythonObjects(Heap& heap, OtherThreads others, PyObject* subject)
-    : heap(heap), types(known_classes, heap), others(others), subject_(subject), torch_(make_torch_objects(*this)) {}
+    : heap(heap),
+      types(known_classes, heap),
+      others(others),
+      subject_(subject),
+      torch_(make_torch_objects(*this)) {}
 
 PythonObjects::~PythonObjects() = default;
 

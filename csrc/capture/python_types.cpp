@@ -32,11 +32,14 @@ TypeFacts PythonTypes::examine(PyObject* object) {
                           : is(classes.saved_tensor)                        ? Species::kSavedTensor
                           : is_node_wrapper(object)                         ? Species::kNodeWrapper
                           : std::ranges::any_of(classes.script_handles, is) ? Species::kScriptHandle
-: type == classes.work ? Species::kWork
-: PyBytes_CheckExact(object) || PyByteArray_CheckExact(object) ? Species::kBytes
-                          : PyType_IS_GC(type)                              ? Species::kPlain
-                                                                            : Species::kLeaf;
-  const int flags = (PyDict_Check(object) ? kMapping : 0) | (has_reset_method(type) ? kResettable : 0) | (is(classes.module) ? kModule : 0) | (is(classes.parameter) ? kParameter : 0) |
+                          : type == classes.work                            ? Species::kWork
+                          : PyBytes_CheckExact(object) || PyByteArray_CheckExact(object)
+                              ? Species::kBytes
+                          : PyType_IS_GC(type) ? Species::kPlain
+                                               : Species::kLeaf;
+  const int flags = (PyDict_Check(object) ? kMapping : 0) |
+                    (has_reset_method(type) ? kResettable : 0) |
+                    (is(classes.module) ? kModule : 0) | (is(classes.parameter) ? kParameter : 0) |
                     (is(classes.optimizer) ? kOptimizer : 0);
   const std::string_view name = type->tp_name;
   return {species, static_cast<uint8_t>(flags), heap_.text(name.substr(name.rfind('.') + 1))};
@@ -51,8 +54,9 @@ bool holds_nothing(PyObject* object) {
   }
   if (!PyDict_CheckExact(object) || PyDict_GET_SIZE(object) > kSmall) return false;
   bool only_atoms = true;
-  python::for_each_entry(
-      object, [&](PyObject* key, PyObject* value) { only_atoms &= is_atom(key) && is_atom(value); });
+  python::for_each_entry(object, [&](PyObject* key, PyObject* value) {
+    only_atoms &= is_atom(key) && is_atom(value);
+  });
   return only_atoms;
 }
 

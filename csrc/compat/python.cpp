@@ -224,8 +224,8 @@ PyObject* global(const char* module, const char* name) {
 
 void for_each_tracked(bool frozen, const std::function<void(PyObject*)>& visit) {
   auto& collector = PyInterpreterState_Get()->gc;
-  for (PyGC_Head* head : frozen ? std::vector{&collector.permanent_generation.head}
-                                : generations(collector))
+  for (PyGC_Head* head :
+       frozen ? std::vector{&collector.permanent_generation.head} : generations(collector))
     for (PyGC_Head* link = _PyGCHead_NEXT(head); link != head; link = _PyGCHead_NEXT(link))
       visit(reinterpret_cast<PyObject*>(link + 1));
 }

@@ -49,7 +49,8 @@ NodePtr* node_of_context(Context& context) {
 
 inline std::pair<const void*, int64_t> mkldnn_buffer(c10::TensorImpl& impl) {
   if (!at::native::data_ptr_from_mkldnn || !at::native::nbytes_from_mkldnn) return {};
-  at::Tensor borrowed(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim(&impl));
+  at::Tensor borrowed(
+      c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim(&impl));
   const std::pair found(reinterpret_cast<const void*>(at::native::data_ptr_from_mkldnn(borrowed)),
                         at::native::nbytes_from_mkldnn(borrowed));
   borrowed.unsafeReleaseTensorImpl();

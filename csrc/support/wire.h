@@ -1,5 +1,5 @@
-// Named columns as bytes: how everything native reaches Python, in this process or the supervisor's.
-// graphtrace/snapshots/wire.py reads it.
+// Named columns as bytes: how everything native reaches Python, in this process or the
+// supervisor's. graphtrace/snapshots/wire.py reads it.
 #pragma once
 
 #include <cstdint>

@@ -9,7 +9,7 @@
 namespace graphtrace {
 
 struct Block {
-  Ref<Site> site;  // null if older than tracing
+  Ref<Site> site;    // null if older than tracing
   int64_t size = 0;  // 0 for memory that another library lends to torch
   uint64_t node = 0;
   uint64_t clock = 0;

@@ -44,8 +44,9 @@ Function* runtime_function(const char* name) {
 // Leaves both as they are on failure.
 void read_device_memory(c10::DeviceIndex device, size_t& free, size_t& total) {
   static auto* const read = runtime_function<decltype(cudaMemGetInfo)>("cudaMemGetInfo");
-  static auto* const exchange_mode = runtime_function<decltype(cudaThreadExchangeStreamCaptureMode)>(
-      "cudaThreadExchangeStreamCaptureMode");
+  static auto* const exchange_mode =
+      runtime_function<decltype(cudaThreadExchangeStreamCaptureMode)>(
+          "cudaThreadExchangeStreamCaptureMode");
   if (!read || !exchange_mode) return;
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;  // a CUDA graph may be recording
   const c10::DeviceIndex previous = c10::cuda::ExchangeDevice(device);

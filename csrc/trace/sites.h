@@ -41,7 +41,7 @@ struct alignas(64) Site : Pooled {
   uint16_t depth = 0;
 
   Ref<PythonStack> stack;
-  Ref<Site> other_op;  // the next site that differs from this one only in `native`
+  Ref<Site> other_op;                   // the next site that differs from this one only in `native`
   int64_t uncaptured_alarm_weight = 0;  // the lowest alarm that no capture has answered
   bool was_captured = false;
 
@@ -120,7 +120,7 @@ struct NodeRecord {
   Ref<Site> site;
   uint64_t clock = 0;
   int32_t step = 0;
-  uint32_t backwards : 30 = 0;     // how many backward passes came before it
+  uint32_t backwards : 30 = 0;         // how many backward passes came before it
   bool maybe_in_backward : 1 = false;  // spares most lookups a read of `site`
   bool ran : 1 = false;
 };

@@ -82,8 +82,8 @@ int assign_to_hook(PyObject*, PyObject*, PyObject* optimizer) {
 PyObject* optimizer_hook(PyObject* traced_call) {
   static PyMemberDef members[] = {
       {"__dictoffset__", T_PYSSIZET, offsetof(Hook, dict), READONLY, nullptr}, {}};
-  static PyGetSetDef fields[] = {
-      {"__dict__", PyObject_GenericGetDict, nullptr, nullptr, nullptr}, {}};
+  static PyGetSetDef fields[] = {{"__dict__", PyObject_GenericGetDict, nullptr, nullptr, nullptr},
+                                 {}};
   static PyType_Slot slots[] = {{Py_tp_members, members}, {Py_tp_getset, fields}, {}};
   static PyType_Spec spec{"graphtrace.StepHook", sizeof(Hook), 0, Py_TPFLAGS_DEFAULT, slots};
   static PyObject* const type = PyType_FromSpec(&spec);

@@ -6,8 +6,9 @@ namespace graphtrace {
 namespace {
 
 BlockRow copy(uint64_t address, const Block& block, Tags& tags) {
-  return {address,    block.size,  block.node, block.clock, block.read(), tags.row_of(block.site.get()),
-          block.step, block.device};
+  return {address,     block.size,   block.node,
+          block.clock, block.read(), tags.row_of(block.site.get()),
+          block.step,  block.device};
 }
 
 }  // namespace
@@ -18,7 +19,8 @@ int32_t Tags::row_of(const Site* site) {
   const auto [first_frame, is_new] = first_frames_.emplace(site->stack->serial, frames.size());
   if (is_new)
     for (const auto& [code, line] : site->stack->frames)
-      frames.push_back({strings.id(code->file), strings.id(code->function), line, code->author, code->first_seen});
+      frames.push_back({strings.id(code->file), strings.id(code->function), line, code->author,
+                        code->first_seen});
   const char* unwound_op = site->native ? site->native->op : "";
   const SiteRow row{first_frame->second,
                     static_cast<int32_t>(site->stack->frames.size()),
@@ -28,7 +30,10 @@ int32_t Tags::row_of(const Site* site) {
                     row_of(site->forward.get()),
                     site->module,
                     site->module_type,
-site->serial, site->shrank, site->backpropagated, site->used,
+                    site->serial,
+                    site->shrank,
+                    site->backpropagated,
+                    site->used,
                     site->live_bytes,
                     site->device,
                     site->phase};

@@ -28,7 +28,8 @@ void sleep_until(double deadline) {
   sem_clockwait(&alarm, CLOCK_MONOTONIC, &until);
 }
 
-// No destructor releases the GIL: if the interpreter ends this thread, the stack unwinds without it.
+// No destructor releases the GIL: if the interpreter ends this thread, the stack unwinds without
+// it.
 template <class Work>
 void holding_gil(Work work) {
   wants_gil = true;

@@ -1,5 +1,5 @@
-// A native thread, which Python's threading module never sees. It sends the counters, passes on what
-// the supervisors wish for, and captures a job that is not stepping.
+// A native thread, which Python's threading module never sees. It sends the counters, passes on
+// what the supervisors wish for, and captures a job that is not stepping.
 #pragma once
 
 #include <string>

@@ -86,7 +86,8 @@ void take(const Order& order) {
     if (order.only_to.empty() || order.only_to == link.address)
       if (const int socket = links::open(link, opening); socket >= 0) sockets.push_back(socket);
   if (sockets.empty() || !order.with_heap) return;
-  send_heap(order, sockets, std::ranges::any_of(rooms, &hooks::DeviceRoom::has_blocks_awaiting_stream));
+  send_heap(order, sockets,
+            std::ranges::any_of(rooms, &hooks::DeviceRoom::has_blocks_awaiting_stream));
   account(seconds() - started);
 }
 
@@ -96,8 +97,9 @@ size_t reap() {
     rusage used{};
     const pid_t ended = wait4(copy, nullptr, WNOHANG | __WCLONE, &used);
     if (ended > 0)
-      state->copy_seconds = static_cast<double>(used.ru_utime.tv_sec + used.ru_stime.tv_sec) +
-                            1e-6 * static_cast<double>(used.ru_utime.tv_usec + used.ru_stime.tv_usec);
+      state->copy_seconds =
+          static_cast<double>(used.ru_utime.tv_sec + used.ru_stime.tv_sec) +
+          1e-6 * static_cast<double>(used.ru_utime.tv_usec + used.ru_stime.tv_usec);
     return ended;
   });
   return state->copies.size();

@@ -19,7 +19,7 @@ std::atomic<pid_t> terminated{0};
 decltype(_exit)* real_exit;
 
 void restore_default() {
-  struct sigaction action {};
+  struct sigaction action{};
   action.sa_handler = SIG_DFL;
   sigaction(SIGTERM, &action, nullptr);
 }
@@ -79,14 +79,15 @@ void install(Handlers chosen) {
 }
 
 void cover_sigterm() {
-  struct sigaction ours {}, before;
+  struct sigaction ours{}, before;
   sigaction(SIGTERM, nullptr, &before);
   // The first process of a container ignores a signal that it has no handler for.
   if (before.sa_handler != SIG_DFL || getpid() == 1 || is_terminated()) return;
   ours.sa_sigaction = on_sigterm;
   ours.sa_flags = SA_SIGINFO | SA_RESTART | SA_NODEFER;
   sigaction(SIGTERM, &ours, &before);
-  if (before.sa_handler != SIG_DFL) sigaction(SIGTERM, &before, nullptr);  // the job got there first
+  if (before.sa_handler != SIG_DFL)
+    sigaction(SIGTERM, &before, nullptr);  // the job got there first
 }
 
 bool is_terminated() { return terminated == getpid(); }

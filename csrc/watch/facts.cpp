@@ -52,7 +52,8 @@ void refresh_identity() {
   using python::attribute, python::global;
   loaded_modules = PyImport_GetModuleDict();
   Identity identity = get().identity;  // the process group comes late, and goes early
-  PyObject* group = attribute(global("torch.distributed.distributed_c10d", "_world"), "_default_pg");
+  PyObject* group =
+      attribute(global("torch.distributed.distributed_c10d", "_world"), "_default_pg");
   Py_XINCREF(group);  // the calls let go of the GIL
   identity.rank = ask_group(group, "rank", identity.rank);
   identity.world_size = ask_group(group, "size", identity.world_size);

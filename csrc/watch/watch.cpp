@@ -20,8 +20,8 @@ namespace {
 using captures::Ending;
 using facts::Occasion;
 
-// One capture comes at this many steps or backward passes, whatever the counters say. Nodes can pile
-// up with no allocation to show for it.
+// One capture comes at this many steps or backward passes, whatever the counters say. Nodes can
+// pile up with no allocation to show for it.
 constexpr int64_t kFirstLook = 8;
 constexpr int64_t kSampledOps = 4000;
 constexpr int64_t kSmallestChildGrowth = 1 << 20;
@@ -31,7 +31,8 @@ struct State {
   pid_t pid = getpid();
   std::atomic<bool> has_alarm{false}, call_is_pending{false}, was_denied{false};
   std::atomic<bool> wants_dump{false};
-  std::atomic<size_t> wanted_among{0};  // a capture is wanted, if fewer copies than this are at work
+  std::atomic<size_t> wanted_among{
+      0};  // a capture is wanted, if fewer copies than this are at work
   std::atomic<double> wanted_since{0};
   std::atomic<double> step_seconds{0};
   bool is_busy = false, has_rung = false, has_looked = false, last_was_exit = false;
@@ -87,7 +88,8 @@ void take_wanted(bool on_agent) {
 // at multiples of one.
 int64_t steps_between_captures(int64_t step) {
   if (!state->is_one_of_many) return 1;
-  const double affordable = 1000 * captures::latest().pause / std::max(state->step_seconds.load(), 1e-6);
+  const double affordable =
+      1000 * captures::latest().pause / std::max(state->step_seconds.load(), 1e-6);
   return static_cast<int64_t>(std::min(std::bit_floor(static_cast<uint64_t>(step)),
                                        std::bit_ceil(static_cast<uint64_t>(affordable) + 1)));
 }
@@ -176,13 +178,14 @@ void on_frame_exit(const frames::Exit& exit) {
     if (is_paused || (state->last_was_exit && now.clock == latest.counters.clock)) return;
     const bool is_main =
         exit.is_outermost && 2 * (exit.then.clock - start.clock) <= now.clock - start.clock;
-    const bool has_trained = std::min(progress(now, exit.then), progress(now, latest.counters)) >= 2;
+    const bool has_trained =
+        std::min(progress(now, exit.then), progress(now, latest.counters)) >= 2;
     const bool is_unseen = exit.is_outermost && now.live > 2 * latest.most_live;
     const bool is_worth_it = exit.pile_has_grown || is_unseen || (is_main && exit.had_pile) ||
                              (has_trained && (is_main || ++state->exits_for_progress <= 3));
     const bool is_first = is_unseen && !latest.most_live;
-    if (!is_worth_it ||
-        !(is_main || is_first || captures::may_take(exit.pile_has_grown || has_trained ? kMostCopies : 1)))
+    if (!is_worth_it || !(is_main || is_first ||
+                          captures::may_take(exit.pile_has_grown || has_trained ? kMostCopies : 1)))
       return;
     take({.occasion = Occasion::kFrameExit, .ended_frames = {exit.frame}});
     state->last_was_exit = true;
@@ -241,7 +244,8 @@ bool look(uint8_t wishes) {
     piles::rearm();
   }
   const bool is_due = is_overdue() && captures::may_take(state->wanted_among);
-  return endings::is_terminated() || (is_active && (state->has_alarm || state->wants_dump || is_due));
+  return endings::is_terminated() ||
+         (is_active && (state->has_alarm || state->wants_dump || is_due));
 }
 
 void work_on_agent() {
@@ -328,7 +332,9 @@ void end(const std::string& address, Ending ending, Device device,
 }
 
 void hand_over(const std::string& address) {
-  guarded([&] { captures::take({.occasion = Occasion::kHandedOver, .with_heap = false, .only_to = address}); });
+  guarded([&] {
+    captures::take({.occasion = Occasion::kHandedOver, .with_heap = false, .only_to = address});
+  });
   links::remove(address);
 }
 

@@ -92,8 +92,8 @@ def collective_handles(case: Case) -> Advice | None:
     if not case.piles_up or "Work" not in case.types:
         return None
     return Advice(
-        f"{case.name} keeps the handles of collectives, and each keeps its tensors even after wait().",
-        f"drop each handle once you have waited for it, as {case.reference.container}.clear() does.",
+        f"{case.name} keeps handles of collectives, and each keeps its tensors even after wait().",
+        f"drop each handle once you have waited for it, with {case.reference.container}.clear().",
         SAME,
     )
 

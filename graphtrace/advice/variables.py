@@ -59,7 +59,7 @@ def tensors_pile_up(case: Case) -> Advice | None:
         return None
     if case.holds_scalars and not case.needs_tensors:
         return Advice(
-            f"{case.name} keeps scalar tensors, and each takes an allocator block and several objects.",
+            f"{case.name} keeps scalar tensors, and each takes a block and several objects.",
             "store the item() of each, or the tolist() of their torch.stack().",
             SAME,
             case.with_value("item"),

@@ -36,10 +36,9 @@ def main(arguments: argparse.Namespace) -> int:
             has_answered = entry.status.dump == request
             if entry.stem in waiting and (has_answered or entry.status.finished):
                 del waiting[entry.stem]
-                if (
-                    file := entry.file(directory.DUMP if has_answered else directory.SNAPSHOT)
-                ).exists():
-                    print(file, flush=True)
+                path = entry.file(directory.DUMP if has_answered else directory.SNAPSHOT)
+                if path.exists():
+                    print(path, flush=True)
     if waiting:
         names = ", ".join(status.label for status in waiting.values())
         raise GraphtraceError(f"no answer within {arguments.timeout:g} s from {names}")

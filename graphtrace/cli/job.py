@@ -69,7 +69,8 @@ class Job:
                 continue
             time.sleep(SECONDS_TO_REACH_ALL)
             if witness and witness.has_had(number):
-                witness, used = self._new_witness(), witness
+                used = witness
+                witness = self._new_witness()
                 also_had = {each for each in signal.sigpending() & PASSED_ON if used.has_had(each)}
                 for each in also_had:
                     signal.sigwait({each})

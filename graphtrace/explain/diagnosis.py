@@ -8,17 +8,19 @@ import numpy as np
 from graphtrace.explain import breakdown
 from graphtrace.explain.explainer import Explainer
 from graphtrace.explain.subject import HeapFacts, Subject
-from graphtrace.heap.holdings import Holding, Holdings, holding_of
+from graphtrace.heap.holdings import Holding, Holdings
 from graphtrace.heap.ledger import Growth, Ledger
 from graphtrace.heap.ownership import Ownership
 from graphtrace.heap.paths import Paths
 from graphtrace.heap.patterns import Patterns
 from graphtrace.heap.tree import Tree
+from graphtrace.heap.why import holding_of, with_parts
 from graphtrace.model.finding import FindingRecord, size_order
 from graphtrace.model.paths import Path
 from graphtrace.model.report import ReportRecord
 from graphtrace.model.verdict import Reason
 from graphtrace.snapshots.heap import Heap
+from graphtrace.snapshots.schema import Array
 
 MOST_HOLDERS = 200
 # A report leaves out a holder that is under both of these: bytes, and a share of the largest.
@@ -58,7 +60,10 @@ class Diagnosis:
         return Holdings(Ownership(self._families, growth)).all
 
     def why(self, vertex: int) -> FindingRecord:
-        return self._holder(holding_of(self.holdings.ownership.patterns, vertex))
+        return self.why_all(with_parts(self.paths, vertex))
+
+    def why_all(self, vertices: Array) -> FindingRecord:
+        return self._holder(holding_of(self.holdings.ownership.patterns, vertices))
 
     def report(self, most_holders: int = MOST_HOLDERS) -> ReportRecord[FindingRecord]:
         """Of what is live, with no word on growth."""
@@ -78,7 +83,7 @@ class Diagnosis:
         )
 
     def gather_sources(self, most_holders: int = MOST_HOLDERS) -> None:
-        """Reads the source that a report on this heap needs, so that a file of it can carry that."""
+        """Reads the source that a report on this heap quotes, so that its file can carry it."""
         for holder in self.report(most_holders).holders:
             _ = holder.explanation
 

@@ -94,7 +94,7 @@ class Subject:
 
     @property
     def has_run(self) -> bool:
-        """Backward has been through it. Only nodes that allocate leave a mark, so a share will do."""
+        """Backward has been through it. Only nodes that allocate show that, so a share will do."""
         rows = self.op_rows[self.heap.nodes.site[self.op_rows] >= 0]
         return bool(8 * np.count_nonzero(self.heap.nodes.ran[rows]) > len(rows))
 

@@ -126,7 +126,7 @@ def _judge_graphs(evidence: Evidence, graphs: Graphs) -> Reason:
 
 
 def _judge_unused_graphs(evidence: Evidence, graphs: Graphs) -> Reason:
-    """One long forward pass looks like an evaluation with gradients on, until its backward comes."""
+    """Until its backward comes, a long forward pass looks like an evaluation with gradients."""
     is_replaced = evidence.has_dropped_items or evidence.fate == Fate.GONE
     if evidence.keeper == Keeper.LIBRARY_CALL:
         return Reason.ONE_PASS if graphs.is_recurrent else Reason.LIBRARY_AT_WORK

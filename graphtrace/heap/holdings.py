@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from graphtrace.heap import freeing, graph
+from graphtrace.heap import freeing
 from graphtrace.heap.ownership import Ownership, Share
 from graphtrace.heap.paths import Paths
-from graphtrace.heap.patterns import RESTART, Pattern, Patterns
+from graphtrace.heap.patterns import RESTART, Pattern
 from graphtrace.heap.tree import Entry
 from graphtrace.model.authors import Author
 from graphtrace.model.paths import Link, Path
@@ -149,54 +149,3 @@ def add_breakers(paths: Paths, holding: Holding, stuck: Array) -> None:
             holding.paths += [text] if is_ours else [str(paths.numbered(edge)) for edge in same]
         stuck = freeing.cycles(heap, stuck[~chosen])[2]
     holding.paths = list(dict.fromkeys(holding.paths))
-
-
-def holding_of(patterns: Patterns, subject: int) -> Holding:
-    """The last named references on every way to one vertex."""
-    paths, tree, heap = patterns.paths, patterns.tree, patterns.heap
-    only_subject = np.arange(len(heap)) == subject
-    has_name = graph.padded(~tree.is_below(only_subject), True) & (patterns.of_vertex >= 0)
-    is_torchs = np.isin(heap.vertices.kind, (Kind.NODE, Kind.STORAGE, Kind.BLOCK))
-    has_name &= ~graph.padded(is_torchs, False)
-    is_garbage = graph.padded(tree.is_garbage & ~tree.is_garbage[subject], False)
-    is_ours = (heap.vertices.kind == Kind.FRAME) & (heap.vertices.author == Author.OURSELVES)
-    counts = ~is_garbage[tree.source] & ~graph.padded(is_ours, False)[tree.source]
-    is_named = has_name[tree.source] & ~paths.is_silent
-    is_named &= (tree.link < Link.GRAD_FN) | (tree.link == Link.ENTRY)
-
-    unnamed = counts & ~is_named
-    inside = graph.reachable(
-        len(heap), tree.target[unnamed], tree.source[unnamed], np.array([subject])
-    )
-    edges = np.flatnonzero(
-        counts & is_named & inside[tree.target] & ~graph.padded(inside, False)[tree.source]
-    )
-    if not len(edges):  # only the call to why() holds it
-        edges = tree.parent_edge[subject : subject + 1]
-    edges = edges[
-        np.argsort(
-            tree.distance[tree.target[edges]] + tree.distance[tree.source[edges]], kind="stable"
-        )
-    ]
-    ids = patterns.of_edges(edges)
-    groups = graph.Groups(ids, len(patterns.all))
-    order = list(dict.fromkeys(ids.tolist()))
-    texts = [str(paths.path(edges[groups.of([at])])) for at in order]
-    holding = Holding(
-        texts,
-        edges[ids == ids[0]],
-        patterns.all[order[0]].path,
-        edges[:0],
-        edges[:0],
-        subject=subject,
-    )
-    if tree.entry_of(int(edges[0])) not in (Entry.STUCK_CYCLE, Entry.GARBAGE):
-        inner = np.flatnonzero(inside[heap.edges.source] & inside[heap.edges.target])
-        holding.vertices = np.flatnonzero(inside)
-        add_breakers(paths, holding, freeing.cycles(heap, inner)[2])
-    ours = np.flatnonzero(graph.padded(is_ours, False)[tree.source] & (tree.target == subject))
-    holding.vertices = holding.freed = tree.freed(
-        np.concatenate([ours, *map(paths.resolve, holding.paths)])
-    )
-    holding.exact = heap.moment.settled and not heap.vertices.unseen[inside].any()
-    return holding

@@ -73,7 +73,7 @@ class Tree:
         self.label = extended(heap.edges.label, len(heap.strings) + root_of_entry)
 
     def root_of(self, entry_edge: int) -> Root:
-        return self.roots[self.label.item(entry_edge) - len(self.heap.strings)]
+        return self.roots[int(self.label[entry_edge]) - len(self.heap.strings)]
 
     def entry_of(self, edge: int) -> Entry | None:
         return Entry(self.entry[edge - self.first_entry]) if edge >= self.first_entry else None

@@ -65,3 +65,5 @@ class Finding(FindingRecord):
 
     def __str__(self) -> str:
         return text.render_finding(self)
+
+    __repr__ = __str__

@@ -19,8 +19,9 @@ class Report(ReportRecord[Finding]):
 
     @classmethod
     def of(cls, record: ReportRecord[Any], measured: str | None = None) -> "Report":
-        findings = {name: Table(map(Finding.of, getattr(record, name))) for name in LISTS}
-        return cls(**vars(record) | findings | {"measured": measured or record.measured})
+        fields = vars(record) | {"measured": measured or record.measured}
+        fields |= {name: Table(map(Finding.of, fields[name])) for name in LISTS}
+        return cls(**fields)
 
     def to_dict(self) -> dict[str, Any]:
         findings = {name: [each.to_dict() for each in getattr(self, name)] for name in LISTS}
@@ -31,8 +32,9 @@ class Report(ReportRecord[Finding]):
     def from_dict(cls, data: dict[str, Any]) -> "Report":
         leaks = [{"reason_code": Reason.GREW} | each for each in data["leaks"]]
         stored = {"leaks": leaks, "growing": data.get("growing", []), "holders": data["holders"]}
-        findings = {name: Table(map(Finding.from_dict, each)) for name, each in stored.items()}
-        report = cls(**vars(from_json(Summary, data)) | findings)
+        fields = vars(from_json(Summary, data))
+        fields |= {name: Table(map(Finding.from_dict, each)) for name, each in stored.items()}
+        report = cls(**fields)
         for process in report.processes:
             process.name = process.name or f"rank {process.rank}"
         return report

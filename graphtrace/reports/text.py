@@ -24,8 +24,8 @@ def render(report: Report, colour: bool = False) -> str:
             _lines(page, "Largest lines at that moment", report.out_of_memory.lines)
         page.gap()
     for number, leak in enumerate(report.leaks[:MOST_LEAKS], 1):
-        title = filter(None, [f"Leak {number} of {len(report.leaks)}", wording.where(leak, report)])
-        _finding(page, leak, ", ".join(title) + ": ", "bad")
+        parts = filter(None, [f"Leak {number} of {len(report.leaks)}", wording.where(leak, report)])
+        _finding(page, leak, ", ".join(parts) + ": ", "bad")
     page.paragraph(wording.verdict(report), indent=0, style="title")
     _growing(page, report)
     _holders(page, report)

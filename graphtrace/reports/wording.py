@@ -12,7 +12,7 @@ from graphtrace.reports.style import location
 Report = ReportRecord[Any]
 REASONS = {
     Reason.GRAPHS_PILE_UP: "its autograd graphs pile up from pass to pass",
-    Reason.GRAPHS_UNUSED: "its autograd graphs pile up from pass to pass, and no backward pass uses them",
+    Reason.GRAPHS_UNUSED: "its autograd graphs pile up, and no backward pass uses them",
     Reason.NEVER_USED_AGAIN: "it grows steadily, and nothing was seen to use its old items",
     Reason.PINS_BUFFERS: "it grows, and its items keep buffers that are mostly unused",
     Reason.UNREACHABLE: "it grows, no name leads to it, and the collector will not free it",
@@ -32,13 +32,13 @@ REASONS = {
     Reason.ONE_PASS: "it is the graph of one pass",
     Reason.SCRATCH: "it is torch's own working memory",
 }
-MOST_PATHS = 4
+MOST_PATHS, MOST_PATHS_TO_DROP = 4, 16
 
 
-def listed(paths: list[str], quote: str = "`") -> str:
-    names = [f"{quote}{path}{quote}" for path in paths[:MOST_PATHS]]
-    if len(paths) > MOST_PATHS:
-        names.append(f"{len(paths) - MOST_PATHS} more")
+def listed(paths: list[str], quote: str = "`", most: int = MOST_PATHS) -> str:
+    names = [f"{quote}{path}{quote}" for path in paths[:most]]
+    if len(paths) > most:
+        names.append(f"{len(paths) - most} more")
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
@@ -96,7 +96,7 @@ def frees(finding: Finding) -> str:
     action = (
         "Breaking the cycles"
         if finding.explanation.kind == "cycle"
-        else f"Dropping {listed(finding.paths)}"
+        else f"Dropping {listed(finding.paths, most=MOST_PATHS_TO_DROP)}"
     )
     sentences = []
     if amounts:

@@ -87,7 +87,7 @@ class Heap:
 
     @cached_property
     def cost(self) -> Array:
-        """By vertex: what it takes from the machine, which for a scalar is far more than it asked."""
+        """By vertex: the memory that it takes, which for a scalar is far more than its bytes."""
         buffers, cost = self.buffers, NODE_WEIGHT * self.is_node.astype(np.int64)
         block = np.where(buffers.device == self.string_id("cpu"), CPU_BLOCK, CUDA_BLOCK)
         cost[buffers.vertex] = -(-buffers.size // block) * block + TENSOR_OBJECTS

@@ -83,7 +83,7 @@ class Herald:
             self.console.write(f"graphtrace: {printable(message)}\n")
 
     def announce(self, process: Watched, is_over: bool, is_quiet: bool) -> None:
-        """Tells of new leaks, and of verdicts that no longer hold. `is_quiet` spares the console."""
+        """Tells of new leaks, and of verdicts that no longer hold. `is_quiet` prints nothing."""
         told, tracks = self._told.setdefault(process, Told()), process.history.heeded()
         leaks = [each for each in tracks if each.status == Status.LEAK]
         for fingerprint, old in list(told.leaks.items()):

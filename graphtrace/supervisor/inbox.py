@@ -33,6 +33,8 @@ from graphtrace.snapshots.decode import device_name
 from graphtrace.snapshots.wire import Message
 
 SECONDS_FOR_OPENING, SECONDS_FOR_HEAP = 2, 900
+PLAIN_FACTS = ["time", "step", "live", "live_on_cpu", "floor", "clock", "backward_passes"]
+PLAIN_FACTS += ["modules", "inherited_clock", "is_forked", "has_heap", "oldest_run"]
 
 
 @dataclass
@@ -132,22 +134,11 @@ def _read_heap(connection: socket.socket, stream: IO[bytes], heap: Future[Messag
 
 def read_facts(message: Message) -> Facts:
     number = message.number
-    numbers = (
-        "time",
-        "step",
-        "live",
-        "live_on_cpu",
-        "floor",
-        "clock",
-        "backward_passes",
-        "modules",
-    )
-    numbers_too = ("inherited_clock", "is_forked", "has_heap", "oldest_run")
     variables = (each.partition("=") for each in message.texts("identity.variables"))
     rooms = message.table("rooms")
     return Facts(
         occasion=Occasion(number("occasion")),
-        **{name: number(name) for name in (*numbers, *numbers_too) if name in message},
+        **{name: number(name) for name in PLAIN_FACTS if name in message},
         cuda_note=message.text("cuda_note"),
         fault=message.text("fault"),
         identity=Identity(

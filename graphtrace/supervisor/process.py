@@ -135,11 +135,15 @@ class Watched:
         for holder in view.report.holders:
             _ = holder.explanation  # now, or it would keep its whole capture alive
         self._set_timeline(heap.moment.timeline)
-        if (failure := facts.failure) and failure.time != (self._at_failure or view).failed_at:
-            if facts.occasion == Occasion.OUT_OF_MEMORY or self._has_died_of_failure(True):
-                room = facts.rooms.get(failure.device)
-                view.shortage = out_of_memory.explain(heap, failure, room, present)
-                view.failed_at, self._at_failure = failure.time, view
+        failure = facts.failure
+        if (
+            failure
+            and failure.time != (self._at_failure or view).failed_at
+            and (facts.occasion == Occasion.OUT_OF_MEMORY or self._has_died_of_failure(True))
+        ):
+            room = facts.rooms.get(failure.device)
+            view.shortage = out_of_memory.explain(heap, failure, room, present)
+            view.failed_at, self._at_failure = failure.time, view
         # Memory goes with a function's locals, and the report is about the job while it ran.
         if self._fullest and self._fullest.live > 2 * view.live and facts.occasion != Occasion.DUMP:
             return None
@@ -163,7 +167,7 @@ class Watched:
         return max(free - headroom * is_peak_there, 0) / track.cost_per_second
 
     def _has_died_of_failure(self, has_failed: bool) -> bool:
-        """A worker's error is often caught, and passed to its parent or turned into an exit code."""
+        """A worker's error is often caught, and sent to its parent or made an exit code."""
         facts, failure = self.facts, self.facts.failure
         if not failure or facts.ending == Ending.OTHER_ERROR:
             return False

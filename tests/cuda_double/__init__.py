@@ -22,8 +22,16 @@ def gpu_name() -> str | None:
 @functools.cache
 def environment() -> dict[str, str]:
     """What a process needs in its environment to use CUDA: nothing, where there is a GPU."""
-    if gpu_name():
-        return {}
+    return {} if gpu_name() else {"LD_PRELOAD": str(library())}
+
+
+def card(mebibytes: int) -> dict[str, str]:
+    """The environment for a device of this size. It is the double, even where there is a GPU."""
+    return {"LD_PRELOAD": str(library()), "CUDA_DOUBLE_MIB": str(mebibytes)}
+
+
+@functools.cache
+def library() -> Path:
     current = target.current()
     digest = hashlib.sha256(SOURCE.read_bytes() + current.torch_version.encode()).hexdigest()[:16]
     library = target.cache_dir() / f"cuda-double-{digest}.so"
@@ -44,4 +52,4 @@ def environment() -> dict[str, str]:
             [build.compiler(), *flags, *includes, SOURCE, "-ldl", "-o", partial], check=True
         )
         partial.replace(library)
-    return {"LD_PRELOAD": str(library)}
+    return library

@@ -19,7 +19,7 @@ KIB, MIB = 1 << 10, 1 << 20
 
 def live_bytes():
     """As counted by the allocator hooks, which share no code with the analysis."""
-    return extension().counters()[1]
+    return extension().live_bytes()
 
 
 def collect():

@@ -1,9 +1,10 @@
 from collections import Counter
 
 import graphtrace
-from graphtrace.runtime.columns import read_sites
+from graphtrace.runtime.capture import sites_of
 from graphtrace.runtime.native.loader import extension
 from graphtrace.snapshots.schema import Event
+from graphtrace.snapshots.wire import Message
 
 
 def bytes_by_op(step, deep):
@@ -11,8 +12,8 @@ def bytes_by_op(step, deep):
         step()  # so that the measured call runs on the caches
         extension().start_log()
         step()
-        columns = extension().stop_log()
-    sites, events, totals = read_sites(columns), columns["events"], Counter()
+        message = Message.of(extension().stop_log())
+    sites, events, totals = sites_of(message), message.table("events"), Counter()
     allocated = events["kind"] == Event.ALLOCATED
     for site, size in zip(events["site"][allocated], events["size"][allocated], strict=True):
         totals[sites.op(site)] += int(size)

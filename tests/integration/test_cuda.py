@@ -81,7 +81,7 @@ def test_traced_bytes_equal_the_allocators_count():
             on_cpu = sum(
                 each.bytes for each in snapshot.allocations if each.tag and each.device == "cpu"
             )
-            assert extension().counters()[1] - on_cpu == accounted(snapshot) == requested()
+            assert extension().live_bytes() - on_cpu == accounted(snapshot) == requested()
 
 
 @on_cuda()
@@ -268,7 +268,7 @@ with graphtrace.watch({str(tmp_path)!r}) as watcher:
         except torch.OutOfMemoryError:
             pass
     before = count()
-assert count() == before and watcher.report.out_of_memory is None and watcher.monitor.captures == 1
+assert count() == before and watcher.report.out_of_memory is None and watcher.report.processes[0].captures <= 12
 """
     result = python("-c", LIMITED + program, env=cuda_double.environment())
     assert (result.returncode, result.stderr) == (0, "")

@@ -151,9 +151,9 @@ def test_a_hugging_face_evaluation_frees_what_it_says(tmp_path):
 
         @atexit.register
         def measure():
-            before = extension().counters()[1]
+            before = extension().live_bytes()
             losses.clear()
-            print(before - extension().counters()[1])
+            print(before - extension().live_bytes())
         """,
     )
     (leak,) = report["leaks"]

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 import graphtrace
 from graphtrace.snapshots import file
-from tests.support.helpers import MIB, cli, first_paths, python, report_of
+from tests.support.helpers import MIB, ROOT, cli, first_paths, python, report_of
 
-RELEASED = Path(__file__).with_name("released")
+RELEASED = ROOT / "tests" / "released"
 SNAPSHOT = next(RELEASED.glob("v1/*.snapshot"))
 
 
@@ -73,7 +73,7 @@ def rewritten(path, **changes):
 BAD_FILES = {
     "is not a graphtrace snapshot": lambda path: torch.save(torch.ones(1), path),
     "truncated or damaged": lambda path: path.write_bytes(SNAPSHOT.read_bytes()[:-99]),
-    "version 99, newer than the version 1": lambda path: rewritten(path, version=99),
+    "version 99, newer than the version 2": lambda path: rewritten(path, version=99),
     "out of range": lambda path: rewritten(path, strings=[]),
 }
 

@@ -1,4 +1,5 @@
 import copy
+import os
 import threading
 import warnings
 
@@ -9,7 +10,7 @@ from torch import nn
 import graphtrace
 from benchmarks import workloads
 from graphtrace import tag
-from graphtrace.watcher.machine import resident_bytes
+from graphtrace.supervisor.machine import resident_bytes
 from tests.support.helpers import MIB, isolated, live_bytes, next_line
 from tests.support.oracle import assert_ops_match_record_function
 
@@ -240,7 +241,7 @@ def test_memory_is_flat_over_a_million_steps_with_generated_code():
             else:
                 eval(compile("x.cos()", f"<generated {number}>", "eval"), names)
             graphtrace.step()
-        return resident_bytes()
+        return resident_bytes(os.getpid())
 
     with graphtrace.trace():
         start, settled, end = run(0, 10), run(10, 300_000), run(300_000, 1_000_000)

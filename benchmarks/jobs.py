@@ -1,0 +1,87 @@
+"""Scores `graphtrace run` on the programs of tests/jobs, whose README explains the expectations."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import tomllib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from graphtrace.reports.report import Report
+from graphtrace.supervisor import merge
+from tests import cuda_double
+
+PROGRAMS = Path(__file__).parents[1] / "tests" / "jobs" / "programs"
+LONGEST_JOB_SECONDS = 400
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    run: str
+    expect: str
+    card: int | None = None
+    env: dict[str, str] = field(default_factory=dict)
+    names: list[str] = field(default_factory=list)
+    says: list[str] = field(default_factory=list)
+    never_says: list[str] = field(default_factory=list)
+
+    def command(self) -> list[str]:
+        script, *arguments = self.run.split()
+        return [str(PROGRAMS / script), *arguments]
+
+    def environment(self) -> dict[str, str]:
+        device = cuda_double.card(self.card) if self.card else {"CUDA_VISIBLE_DEVICES": ""}
+        return os.environ | self.env | device | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+
+
+JOBS = [
+    Job(f"{group}.{name}", **fields)
+    for group, members in tomllib.loads((PROGRAMS / "jobs.toml").read_text()).items()
+    for name, fields in members.items()
+]
+
+
+def mistakes(job: Job) -> list[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        result = subprocess.run(
+            [sys.executable, "-m", "graphtrace", "run", "-o", "out", *job.command()],
+            cwd=folder,
+            env=job.environment(),
+            capture_output=True,
+            text=True,
+            timeout=LONGEST_JOB_SECONDS,
+        )
+        if not Path(folder, "out").exists():
+            return [f"no report: {result.stderr}"]
+        report = merge.read_directory(Path(folder, "out"))
+        events = [
+            json.loads(line)["event"]
+            for file in Path(folder).glob("out/*.jsonl")
+            for line in file.read_text().splitlines()
+        ]
+    text = " ".join(str(report).split())
+    found = _wrong_verdict(job, report, events)
+    blamed = " ".join(_blamed(job, report))
+    found += [
+        f"{name} is not blamed" for name in job.names if not re.search(rf"\b{name}\b", blamed)
+    ]
+    found += [f"does not say {words!r}" for words in job.says if not re.search(words, text)]
+    return found + [f"says {words!r}" for words in job.never_says if re.search(words, text)]
+
+
+def _wrong_verdict(job: Job, report: Report, events: list[str]) -> list[str]:
+    if job.expect in ("healthy", "growing") and report.leaks:
+        return [f"false alarm: {report.leaks[0].paths}"]
+    if job.expect == "healthy" and "leak" in events:
+        return ["false alarm while it ran"]
+    return ["missed"] * (job.expect == "leak" and not report.leaks)
+
+
+def _blamed(job: Job, report: Report) -> list[str]:
+    if job.expect == "leak":
+        return [text for leak in report.leaks[:1] for text in leak.paths + leak.chain]
+    return [path for each in report.leaks[:1] + report.growing[:2] for path in each.paths]
