@@ -57,7 +57,7 @@ def mistakes(job: Job) -> list[str]:
         )
         if not Path(folder, "out").exists():
             return [f"no report: {result.stderr}"]
-        report = merge.read_directory(Path(folder, "out"))
+        report = merge.report_on(Path(folder, "out"))
         events = [
             json.loads(line)["event"]
             for file in Path(folder).glob("out/*.jsonl")

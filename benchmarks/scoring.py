@@ -1,8 +1,11 @@
-"""Scores find_leaks on the programs of tests/corpus, whose README explains the labels."""
+"""Scores graphtrace on the programs of tests/corpus, whose README explains the labels."""
 
+import ast
 import gc
 import importlib
+import os
 import re
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -47,20 +50,9 @@ def score_graphtrace(case: Path) -> Score:
     with imported(source) as program, graphtrace.trace():
         step, expect = program.setup(), program.EXPECT
         report = graphtrace.find_leaks(step).to_dict()
-        leaks = report["leaks"]
-        score: Score = {"verdict": bool(leaks) == (expect["verdict"] == "leak")}
-        if expect["verdict"] == "clean":
-            return score
-        candidates = leaks[:1] if expect["verdict"] == "leak" else report["holders"][:3]
-        named = [
-            f
-            for f in candidates
-            if names_holder(" ".join(f["paths"] + f["chain"]), expect["holder"])
-        ]
-        score["holder"] = bool(named)
+        leaks, (score, named) = report["leaks"], _score_report(report, expect, source)
         if not named:
             return score
-        score |= _score_finding(named[0], expect, source)
         rate, true_rate = sum(leak["bytes_per_step"] for leak in leaks), expect["bytes_per_step"]
         score["rate"] = abs(rate - true_rate) <= 0.1 * true_rate + 64
 
@@ -68,10 +60,62 @@ def score_graphtrace(case: Path) -> Score:
         before = extension().live_bytes()
         program.release()
         gc.collect()
-        freed, claimed = before - extension().live_bytes(), sum(f["bytes"] for f in leaks or named)
-        if named[0]["origins"]:
+        freed, claimed = (
+            before - extension().live_bytes(),
+            sum(f["bytes"] for f in leaks or named),
+        )
+        if "from_numpy" not in source:
             score["bytes"] = abs(freed - claimed) <= 0.05 * claimed + 64
         return score
+
+
+DRIVER = """
+import sys, graphtrace, program
+watcher = graphtrace.watch("watched")
+def main():
+    step = program.setup()
+    for _ in range(200):
+        step()
+main()
+watcher.stop()
+"""
+
+
+def score_whole_job(case: Path) -> dict[str, Score]:
+    """Calls the step 200 times in one job, which `graphtrace run` and watch() both follow."""
+    from graphtrace.supervisor.merge import report_on
+
+    source = case.read_text()
+    (expect,) = (
+        ast.literal_eval(node.value)
+        for node in ast.parse(source).body
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "EXPECT"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "program.py").write_text(source)
+        Path(folder, "job.py").write_text(DRIVER)
+        command = [sys.executable, "-m", "graphtrace", "run", "-o", "run", "job.py"]
+        environment = os.environ | {"OMP_NUM_THREADS": "1"}
+        subprocess.run(command, cwd=folder, env=environment, capture_output=True)
+        reports = {name: report_on(Path(folder, name)).to_dict() for name in ("run", "watched")}
+    return {name: _score_report(report, expect, source)[0] for name, report in reports.items()}
+
+
+def _score_report(
+    report: dict[str, Any], expect: dict[str, Any], source: str
+) -> tuple[Score, list[dict[str, Any]]]:
+    """And the findings that name the holder."""
+    leaks = report["leaks"]
+    score: Score = {"verdict": bool(leaks) == (expect["verdict"] == "leak")}
+    if expect["verdict"] == "clean":
+        return score, []
+    named = [
+        finding
+        for finding in (leaks[:1] if expect["verdict"] == "leak" else report["holders"][:3])
+        if names_holder(" ".join(finding["paths"] + finding["chain"]), expect["holder"])
+    ]
+    score["holder"] = bool(named)
+    return score | (_score_finding(named[0], expect, source) if named else {}), named
 
 
 def _score_finding(finding: dict[str, Any], expect: dict[str, Any], source: str) -> Score:

@@ -54,9 +54,8 @@ bool records_shapes(PyObject* profiler) {
 void write_user_modules(Wire& wire) {
   std::vector<std::string> names, files;
   python::for_each_entry(PyImport_GetModuleDict(), [&](PyObject* name, PyObject* module) {
-    PyObject* file = PyModule_Check(module) ? attribute(module, "__file__") : nullptr;
-    if (!file || !PyUnicode_Check(file) || !PyUnicode_Check(name)) return;
-    const std::string path = python::utf8(file);
+    if (!PyModule_Check(module) || !PyUnicode_Check(name)) return;
+    const std::string path = python::module_file(PyModule_GetDict(module));
     if (!path.starts_with('/') || !path.ends_with(".py") || author_of(path) != Author::kUser)
       return;
     names.push_back(python::utf8(name));

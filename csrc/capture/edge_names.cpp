@@ -32,7 +32,7 @@ std::string string_entry(PyObject* dict, const char* key) {
 std::string module_name(PyObject* globals) {
   const std::string name = string_entry(globals, "__name__");
   if (!name.empty() && !name.ends_with("main__") && name != "<run_path>") return name;
-  std::string file = string_entry(globals, "__file__");
+  std::string file = python::module_file(globals);
   if (file.ends_with("/__main__.py")) file.erase(file.rfind('/'));
   file.erase(0, file.rfind('/') + 1);
   return file.empty() || file[0] == '<' ? "main" : file.substr(0, file.rfind('.'));
@@ -214,8 +214,7 @@ class Namer {
     Keys keys = keys_[id];
     if (Vertex& vertex = heap_.vertices[id]; vertex.kind == Kind::kNamespace) {
       keys = Keys::kAttributes;
-      const std::string file = string_entry(dict, "__file__"),
-                        name = string_entry(dict, "__name__");
+      const std::string file = python::module_file(dict), name = string_entry(dict, "__name__");
       vertex.name = heap_.text(module_name(dict));
       vertex.author = !file.empty()                                   ? author_of(file)
                       : name == "__main__" || !(vertex.flags & kRoot) ? Author::kUser

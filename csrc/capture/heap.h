@@ -36,6 +36,7 @@ enum Flag : uint8_t {
   kOptimizer = 16,
   kResettable = 32,
   kMapping = 64,
+  kThreadLocal = 128,
 };
 
 enum class Link : uint8_t {

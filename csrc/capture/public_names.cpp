@@ -10,16 +10,16 @@
 namespace graphtrace {
 namespace {
 
-constexpr Py_ssize_t kLongestName = 200;
+constexpr Py_ssize_t kLongestConstant = 48, kLongestName = 200;
 constexpr size_t kMostOutliving = 1 << 16;
 
 auto& in_dead_code = *new HashMap<bool>;
 
 uint64_t hash_of(std::string_view text) { return std::hash<std::string_view>()(text) | 1; }
 
-void add(HashMap<bool>& names, PyObject* constant) {
+void add(HashMap<bool>& names, PyObject* constant, Py_ssize_t longest = kLongestConstant) {
   if (PyUnicode_Check(constant)) {
-    if (PyUnicode_GET_LENGTH(constant) <= kLongestName) names[hash_of(python::utf8(constant))];
+    if (PyUnicode_GET_LENGTH(constant) <= longest) names[hash_of(python::utf8(constant))];
   } else if (PyTuple_CheckExact(constant)) {
     for (Py_ssize_t at = 0; at < Py_SIZE(constant); ++at)
       add(names, PyTuple_GET_ITEM(constant, at));
@@ -48,8 +48,9 @@ void PublicNames::gather() {
     if (PyFunction_Check(object)) add_code(PyFunction_GET_CODE(object));
   for (PyObject* module : instances(objects_, module_class_))
     for (const char* field : {"_modules", "_parameters", "_buffers"})
-      python::for_each_entry(python::attribute(module, field),
-                             [&](PyObject* name, PyObject*) { add(in_modules_, name); });
+      python::for_each_entry(python::attribute(module, field), [&](PyObject* name, PyObject*) {
+        add(in_modules_, name, kLongestName);
+      });
 }
 
 bool PublicNames::has(PyObject* text) {

@@ -222,6 +222,14 @@ PyObject* global(const char* module, const char* name) {
   return attribute(PyDict_GetItemString(PyImport_GetModuleDict(), module), name);
 }
 
+std::string module_file(PyObject* globals) {
+  if (!PyDict_Check(globals)) return "";
+  PyObject* file = PyDict_GetItemString(globals, "__file__");
+  // Python deletes a script's __file__ before exit handlers run.
+  if (!file) file = attribute(PyDict_GetItemString(globals, "__loader__"), "path");
+  return file && PyUnicode_Check(file) ? utf8(file) : "";
+}
+
 void for_each_tracked(bool frozen, const std::function<void(PyObject*)>& visit) {
   auto& collector = PyInterpreterState_Get()->gc;
   for (PyGC_Head* head :

@@ -68,6 +68,9 @@ PyObject* attribute(PyObject* object, const char* name);
 // A global of a module, if that has been imported.
 PyObject* global(const char* module, const char* name);
 
+// The file of the module that has these globals, or nothing.
+std::string module_file(PyObject* globals);
+
 // Does nothing unless `dict` is one.
 template <class Visit>
 void for_each_entry(PyObject* dict, Visit visit) {

@@ -125,7 +125,7 @@ def graphs_pile_up(case: Case) -> Advice | None:
     if case.holds_scalars_on_buffers:
         cause += " Each scalar also keeps the buffer that it was reduced in."
         methods = ["detach", "clone"] if case.needs_tensors else ["item"]
-        fix = f"store the {'().'.join(methods)}() of each."
+        fix = f"store the {'().'.join(methods)}() of each scalar."
     elif case.holds_tensors:
         fix = "detach() them before you store them, or take the item() of a scalar."
     else:

@@ -65,7 +65,7 @@ def function_cache(case: Case) -> Advice | None:
 
 
 def hooks_pile_up(case: Case) -> Advice | None:
-    if not case.piles_up or not case.reference.name.endswith("_hooks"):
+    if not case.piles_up or not case.reference.is_hooks:
         return None
     return Advice(
         f"Hooks are added to {case.name} and never removed, and each keeps what it refers to.",

@@ -22,6 +22,11 @@ class Reference:
         self.subscripts = list(map(_subscript, hops[named[-1] + 1 if named else 0 :]))
         self.is_variable = named[-1:] == [0] and not is_attribute
 
+    @property
+    def is_hooks(self) -> bool:
+        """One of the dicts in which torch keeps a tensor's, a module's or an optimizer's hooks."""
+        return self.name.startswith("_") and self.name.endswith("_hooks")
+
     def passes(self, *names: str) -> bool:
         return any(hop.link == Link.ATTRIBUTE and hop.label in names for hop in self.path.hops)
 

@@ -146,28 +146,43 @@ class Subject:
     def kind(self) -> str:
         if self.cycle:
             return "cycle"
-        size, in_graph = self.heap.size[self.buffers], self.facts.in_graph[self.buffers]
-        if len(self.nodes) and (self.is_spent or 2 * size[in_graph].sum() > self.bytes):
+        unused = self._bytes_mostly_unused
+        if len(self.nodes) and (self.is_spent or 2 * self._bytes_outside_graphs < self.bytes):
             return "graph"
         # A scalar with a graph may also keep a buffer. Dropping the graph is then part of the fix.
-        if self.is_mostly_unused and len(self.op_rows) >= len(self.buffers):
+        is_waste = 2 * (self._bytes_outside_graphs - unused) < self.bytes
+        if is_waste and len(self.op_rows) >= len(self._outside_graphs) / 2:
             return "graph"
-        return "view" if self.is_mostly_unused else "tensor"
+        return "view" if 2 * unused > self.bytes else "tensor"
 
     @cached_property
+    def _outside_graphs(self) -> Array:
+        """The buffers that would stay if its graphs went."""
+        return np.asarray(self.buffers[~self.facts.in_graph[self.buffers]])
+
+    @cached_property
+    def _bytes_outside_graphs(self) -> int:
+        return int(self.heap.size[self._outside_graphs].sum())
+
+    @cached_property
+    def _bytes_mostly_unused(self) -> int:
+        size, used = self.heap.size[self._outside_graphs], self.facts.used[self._outside_graphs]
+        return int(size[(used > 0) & (2 * used < size)].sum())
+
+    @property
     def is_mostly_unused(self) -> bool:
-        size, used = self.heap.size[self.buffers], self.facts.used[self.buffers]
-        return bool(2 * size[(used > 0) & (2 * used < size)].sum() > self.bytes)
+        """Of what would stay if its graphs went."""
+        return 2 * self._bytes_mostly_unused > self._bytes_outside_graphs
 
     @cached_property
     def holds_scalars(self) -> bool:
-        """Most of the tensors that it names, and most of its bytes, are single numbers."""
+        """Most of the tensors that it names, and most of their bytes, are single numbers."""
         heap, vertices = self.heap, self.holding.vertices
         tensors = vertices[(heap.vertices.kind[vertices] == Kind.TENSOR)]
         rows = heap.row[tensors[~self.facts.below_nodes[tensors]]]
         scalars = rows[heap.tensors.shape[rows] == 0]
         behind = heap.size[graph.distinct(heap.tensors.buffer[scalars])].sum()
-        return bool(2 * len(scalars) > len(rows) and 2 * behind > self.bytes)
+        return bool(2 * len(scalars) > len(rows) and 2 * behind > self._bytes_outside_graphs)
 
     @property
     def holds_arrays(self) -> bool:

@@ -15,7 +15,7 @@ from graphtrace.model.finding import Explanation, FindingRecord, size_order
 from graphtrace.model.paths import Path
 from graphtrace.model.report import ReportRecord
 from graphtrace.model.verdict import Reason, Status
-from graphtrace.snapshots.schema import SEQUENCE_BITS
+from graphtrace.snapshots.schema import SEQUENCE_BITS, Flag
 
 MOST_LEDGERS, MOST_TRACKS = 12, 200
 SMALLEST_LISTED = 256 << 10  # of what merely grows
@@ -37,6 +37,7 @@ class Track:
     device: str
     cost_per_second: float
     is_local: bool
+    is_thread_local: bool
     clock_span: int  # that its items were made over
     emptied_at_cost: int = 0
     is_present: bool = True
@@ -197,6 +198,7 @@ def _track(suspect: Suspect, evidence: Evidence, emptied_at_cost: int) -> Track:
         suspect.device,
         suspect.cost_per_second(finding),
         suspect.subject.frame is not None,
+        suspect.subject.passes_through(Flag.THREAD_LOCAL),
         clock - (suspect.oldest_clock or 0),
         emptied_at_cost,
     )
@@ -225,7 +227,10 @@ def _outlives(old: Track, fresh: list[Track], now: Diagnosis, look: Look) -> boo
         evidence = replace(evidence, graphs=replace(graphs, ran_later=True))
     has_returned = old.is_local and evidence.fate == Fate.LAST_SEEN and not _is_in(old, now)
     has_gone_on = now.ledger.clock - old.clock > old.clock_span
-    if not has_returned or (graphs and has_gone_on):
+    # Python ends a pool's threads before the last capture, and their variables go with them.
+    if old.is_thread_local and old.is_present and look.is_last and not _is_in(old, now):
+        evidence = replace(evidence, fate=Fate.LAST_SEEN)
+    elif not has_returned or (graphs and has_gone_on):
         evidence = replace(evidence, fate=Fate.GONE)
         old.emptied_at_cost = max(old.emptied_at_cost, evidence.readings[-1].cost)
     old.is_present = False

@@ -22,7 +22,7 @@ def judge(evidence: Evidence) -> Reason:
     graphs, data = evidence.graphs, evidence.data
     grown = [each.births for each in (graphs, data) if each and _has_grown(evidence, each)]
     if not grown:
-        return Reason.NO_GROWTH
+        return Reason.GREW_ONCE if _is_larger_in_comparison(evidence) else Reason.NO_GROWTH
     if evidence.keeper in (Keeper.GARBAGE, Keeper.UNREACHABLE):
         return _judge_cycles(evidence, grown[0])
     found = []
@@ -60,6 +60,11 @@ def _has_grown(evidence: Evidence, content: Graphs | Data) -> bool:
     # Never seen smaller. A model or a checkpoint is also made piece by piece, so it takes more.
     is_graphs = isinstance(content, Graphs)
     return is_graphs or evidence.is_added_to_in_source or births.steps >= FEWEST_PASSES
+
+
+def _is_larger_in_comparison(evidence: Evidence) -> bool:
+    *earlier, now = evidence.readings
+    return evidence.setting == Setting.COMPARED and all(each.cost < now.cost for each in earlier)
 
 
 def _fewest_passes(evidence: Evidence) -> int:

@@ -51,9 +51,13 @@ class Suspect:
         first, now = self.readings[0], self.readings[-1]
         gained = now.bytes - first.bytes, now.nodes - first.nodes
         self.subject = Subject(facts, holding, gained[0] < NODE_WEIGHT // 8 * gained[1])
-        # Of a comparison, only what came after the earlier snapshot is in question.
-        since = growth.ledgers[0].clock if look.setting == Setting.COMPARED else 0
+        # A comparison asks only about what came after the earlier snapshot, unless that adds to a
+        # pile which was already there.
+        is_compared = look.setting == Setting.COMPARED
+        adds_to_pile = is_compared and (gained[1] > 0 or now.items - first.items >= 2)
+        since = growth.ledgers[0].clock if is_compared and not adds_to_pile else 0
         self._since = max(since, look.inherited_clock)
+        self._items_added = now.items if adds_to_pile else now.items - first.items
 
     @cached_property
     def _node_rows(self) -> Array:
@@ -97,13 +101,16 @@ class Suspect:
         """Most holders are of one pass, which is much cheaper to tell than the rest."""
         first, now = self.readings[0], self.readings[-1]
         count = max(len(self.subject.buffers), len(self.subject.op_rows))
+        if self.look.setting == Setting.COMPARED:
+            clocks = self.heap.buffers.clock[self.heap.row[self.subject.buffers]]
+            return now.cost > first.cost or not ((clocks > 0) & (clocks <= self._since)).all()
         return count >= FEWEST_PASSES_IF_LARGE or now.cost > first.cost
 
     def evidence(self, has_dropped_items: bool) -> Evidence:
         subject, graphs, data = self.subject, self._graphs(), self._data()
         passes = max(each.births.passes if each else 0 for each in (graphs, data))
         if passes < FEWEST_PASSES_IF_LARGE:
-            return Evidence(self.readings, graphs, data)
+            return Evidence(self.readings, graphs, data, self._keeper(), setting=self.look.setting)
         store, devices = subject.kept and subject.kept.store, self.look.device_bytes
         # A Dataset's cache has at most one entry for each index.
         is_datasets = bool(store and store.function.endswith(".__getitem__") and store.subscripts)
@@ -163,9 +170,7 @@ class Suspect:
         elif len(self._buffers) or len(self._nodes):
             made = self._made.births(self.heap.moment, None)
         else:
-            gained = now.items - first.items or FEWEST_PASSES_WITHOUT_STEPS * (
-                now.nodes > first.nodes
-            )
+            gained = self._items_added or FEWEST_PASSES_WITHOUT_STEPS * (now.nodes > first.nodes)
             made = births.births_from_readings(self.readings, gained)
         if made.passes < FEWEST_PASSES_IF_LARGE:
             return Graphs(made)
@@ -197,7 +202,7 @@ class Suspect:
 
     def _data(self) -> Data | None:
         subject, made = self.subject, self._buffers
-        if subject.kind == "graph" or not len(subject.buffers):
+        if (subject.kind == "graph" and len(subject.op_rows)) or not len(subject.buffers):
             return None
         first, now = self.readings[0], self.readings[-1]
         if self._is_rebuilt:
@@ -213,8 +218,9 @@ class Suspect:
         elif len(made) and 2 * made.weight.sum() >= now.bytes - first.bytes:
             times = self._births(made)
         else:
-            times = births.births_from_readings(self.readings, now.items - first.items)
-        if times.passes < FEWEST_PASSES_IF_LARGE:
+            times = births.births_from_readings(self.readings, self._items_added)
+        # Every hook runs in every pass, whether or not anyone still wants it to.
+        if times.passes < FEWEST_PASSES_IF_LARGE or subject.reference.is_hooks:
             return Data(times)
         ranks, share_then = births.reads_of(subject)
         is_read = len(graph.distinct(ranks[share_then >= 1 / 8])) >= 2

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 
-from graphtrace.heap.patterns import Patterns
+from graphtrace.heap.patterns import RESTART, Patterns
 from graphtrace.model.paths import Path
 from graphtrace.snapshots.schema import Kind
 
@@ -31,8 +31,9 @@ class Ledger:
         self.step, self.time, self.clock = moment.step or 0, moment.time, moment.clock
         self.amounts: dict[Path, Amount] = {}
         for each in patterns.all:
-            # A cell has the same path as its value, and the same bytes.
-            if each.weight and each.parent and patterns.kind_of(each) != Kind.CELL:
+            # A variable's cell has the same bytes as its value.
+            is_variable = each.link == RESTART and patterns.kind_of(each) == Kind.CELL
+            if each.weight and each.parent and not is_variable:
                 amount = Amount(each.bytes, each.cost, each.nodes, each.count)
                 known = self.amounts.get(each.path)
                 self.amounts[each.path] = total([known, amount]) if known else amount

@@ -23,6 +23,7 @@ class Reason(StrEnum):
     ENDS_IN_RESULT = "ends_in_result"
     BOUNDED = "bounded"
     OCCASIONAL = "occasional"
+    GREW_ONCE = "grew_once"
     SLOW = "slow"
     AWAITS_BACKWARD = "awaits_backward"
     AWAITS_COLLECTOR = "awaits_collector"

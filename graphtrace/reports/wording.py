@@ -23,6 +23,7 @@ REASONS = {
     Reason.ENDS_IN_RESULT: "it ends in one result",
     Reason.BOUNDED: "it has a bound",
     Reason.OCCASIONAL: "it grows only now and then, and is not large",
+    Reason.GREW_ONCE: "it is new or larger, but was not added to again and again",
     Reason.SLOW: "it grows by only a few numbers at a time",
     Reason.AWAITS_BACKWARD: "its graphs may be waiting for one backward pass",
     Reason.AWAITS_COLLECTOR: "it is garbage that waits for the collector",

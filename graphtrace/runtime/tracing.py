@@ -119,7 +119,7 @@ def set_step_listener(listener: Callable[[int], None] | None) -> None:
     """`listener(step)` runs on the stepping thread after each step."""
     from torch._compile import _disable_dynamo
 
-    extension().listen_to_steps(listener and _disable_dynamo(listener))
+    extension().listen_to_steps(listener and _disable_dynamo(lambda step: listener(step)))
 
 
 @atexit.register

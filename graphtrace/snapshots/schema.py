@@ -37,6 +37,7 @@ class Flag(IntEnum):
     OPTIMIZER = 16
     RESETTABLE = 32  # its class has a reset() method
     MAPPING = 64
+    THREAD_LOCAL = 128
 
 
 class Sight(IntEnum):

@@ -27,7 +27,8 @@ def environment() -> dict[str, str]:
 
 def card(mebibytes: int) -> dict[str, str]:
     """The environment for a device of this size. It is the double, even where there is a GPU."""
-    return {"LD_PRELOAD": str(library()), "CUDA_DOUBLE_MIB": str(mebibytes)}
+    size = {"CUDA_DOUBLE_MIB": str(mebibytes), "CUDA_DOUBLE_DEVICES": "1"}
+    return {"LD_PRELOAD": str(library())} | size
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from graphtrace import advice
 from tests.support.helpers import diagnose
 
 PRELUDE = """
-import atexit, collections, functools, gc, weakref, torch
+import atexit, collections, functools, gc, itertools, weakref, torch
 from torch import nn
 net = nn.Sequential(nn.Linear(64, 64), nn.Tanh())
 x = lambda: torch.randn(64, 64)
@@ -48,8 +48,48 @@ CASES = [
     Case(
         "carried_state",
         "This changes gradients",
-        "state = x()\ndef step():\n  global state\n  state = net(state)",
+        "state = x()\ndef step():\n  global state\n  state = net(state)\n"
+        "  state.sum().backward(retain_graph=True)",
         ("net(state)", "net(state.detach())"),
+    ),
+    Case(
+        "carried_state",
+        "run this loop under torch.no_grad()",
+        "state = x()\ndef step():\n  global state\n  state = net(state)",
+        ("def step", "@torch.no_grad()\ndef step"),
+    ),
+    Case(
+        "buffer_filled_with_gradients_on",
+        "compute what you write under torch.no_grad()",
+        "values, at = torch.zeros(8, 64), itertools.cycle(range(8))\ndef step():\n"
+        "  values[next(at)] = net(x()).mean(0)",
+    ),
+    Case(
+        "graphs_outlive_backward",
+        "saved.clear()",
+        "saved = []\ndef step():\n  saved.extend(net(x()).mean() for _ in range(9))\n"
+        "  torch.stack(saved[-9:]).sum().backward()",
+        (".backward()", ".backward(); saved.clear()"),
+    ),
+    Case(
+        "scalar_on_a_buffer",
+        "store the item()",
+        "kept = []\ndef step():\n  kept.append(nn.functional.mse_loss(x(), x()))",
+    ),
+    Case(
+        "entries_pile_up",
+        "pop() each entry",
+        "jobs, ids = {}, itertools.count()\ndef step():\n  jobs[key := next(ids)] = x()",
+        ("] = x()", "] = x(); jobs.pop(key)"),
+    ),
+    Case(
+        "collective_handles",
+        "handles.clear()",
+        "import torch.distributed as dist\n"
+        "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)\n"
+        "handles = []\ndef step():\n  handles.append(dist.all_reduce(x(), async_op=True))\n"
+        "  handles[-1].wait()",
+        (".wait()", ".wait(); handles.clear()"),
     ),
     Case(
         "optimised_by_hand",
@@ -192,7 +232,17 @@ def test_applying_the_advice_ends_the_leak(case):
 
 def test_every_rule_that_has_a_fix_has_a_case():
     untested = {rule.__name__ for rule in advice.RULES} - {case.rule for case in CASES}
-    assert untested == {"parameters", "notebook_results", "last_error"}  # no fix; test_integrations
+    without_fix = {"parameters", "graph_in_use", "tensors_in_use"}
+    assert untested == without_fix | {"notebook_results", "last_error"}  # see test_notebooks
+
+
+def test_holders_that_are_fine_get_no_fix():
+    program = (
+        "optimizer = torch.optim.Adam(net.parameters())\ndef step():\n  global loss, batch\n"
+        "  loss = net(batch := x()).mean()\n  loss.backward()\n  optimizer.step()"
+    )
+    holders = in_new_process(diagnose, PRELUDE + program)["holders"]
+    assert len(holders) >= 3 and [each["advice"] for each in holders if each["fix"]] == []
 
 
 def test_the_deque_keeps_the_gradients_that_detach_would_cut():

@@ -3,7 +3,9 @@ import functools
 import pytest
 
 from benchmarks.processes import in_new_process
-from benchmarks.scoring import CORPUS, score_graphtrace
+from benchmarks.scoring import CORPUS, score_graphtrace, score_whole_job
+
+every_case = pytest.mark.parametrize("case", CORPUS, ids=lambda case: case.stem)
 
 
 @functools.cache
@@ -11,11 +13,22 @@ def score(case):
     return in_new_process(score_graphtrace, case)
 
 
-@pytest.mark.parametrize("case", CORPUS, ids=lambda case: case.stem)
-def test_nothing_is_wrong(case):
-    assert [label for label, right in score(case).items() if right is False] == []
+def wrong(score):
+    return [label for label, right in score.items() if right is False]
 
 
-def test_nine_in_ten_kept_lines_are_found():
-    answers = [score(case)["kept"] for case in CORPUS if "kept" in score(case)]
-    assert answers.count(True) >= 0.9 * len(answers) > 30
+@pytest.mark.xdist_group("corpus")
+class TestFindLeaks:
+    @every_case
+    def test_nothing_is_wrong(self, case):
+        assert wrong(score(case)) == []
+
+    def test_nine_in_ten_kept_lines_are_found(self):
+        answers = [score(case)["kept"] for case in CORPUS if "kept" in score(case)]
+        assert answers.count(True) >= 0.9 * len(answers) > 30
+
+
+@every_case
+def test_nothing_is_wrong_through_run_and_watch(case):
+    scores = score_whole_job(case)
+    assert (wrong(scores["run"]), wrong(scores["watched"])) == ([], [])

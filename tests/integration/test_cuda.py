@@ -12,7 +12,7 @@ from torch import nn
 import graphtrace
 from graphtrace.runtime.native.loader import extension
 from tests import cuda_double
-from tests.support.helpers import MIB, ROOT, first_paths, next_line, python, run_and_report
+from tests.support.helpers import MIB, ROOT, first_paths, next_line, python, run_and_report, write
 from tests.support.oracle import assert_ops_match_record_function
 
 pytestmark = [
@@ -268,7 +268,48 @@ with graphtrace.watch({str(tmp_path)!r}) as watcher:
         except torch.OutOfMemoryError:
             pass
     before = count()
-assert count() == before and watcher.report.out_of_memory is None and watcher.report.processes[0].captures <= 12
+assert count() == before and watcher.report.out_of_memory is None
+assert watcher.report.processes[0].captures <= 12
 """
     result = python("-c", LIMITED + program, env=cuda_double.environment())
     assert (result.returncode, result.stderr) == (0, "")
+
+
+OTHER_ALLOCATORS = {
+    "expandable segments": "os.environ['PYTORCH_CUDA_ALLOC_CONF'] = 'expandable_segments:True'\n"
+    "import torch",
+    "pluggable": "import torch\nmemory = torch.cuda.memory\nmemory.change_current_allocator("
+    "memory.CUDAPluggableAllocator(os.environ['LD_PRELOAD'], 'double_malloc', 'double_free'))",
+}
+
+
+@pytest.mark.parametrize("allocator", OTHER_ALLOCATORS)
+def test_a_leak_under_another_allocator(tmp_path, allocator):
+    source = f"""import os\n{OTHER_ALLOCATORS[allocator]}
+def main():
+    optimizer, kept = torch.optim.SGD([torch.nn.Parameter(torch.empty(4, device="cuda"))]), []
+    for _ in range(100):
+        kept.append(torch.empty(1 << 18, device="cuda"))
+        optimizer.step()
+main()"""
+    result, report = run_and_report(tmp_path, source, env=cuda_double.card(1000))
+    assert first_paths(report["leaks"]) == ["train.main().kept[*]"], result.stderr
+    assert report["leaks"][0]["bytes_by_device"] == {"cuda:0": 100 * MIB}
+
+
+def test_the_time_left_counts_the_peak_and_the_memory_fraction(tmp_path):
+    source = f"""{LIMITED}
+import graphtrace, time
+optimizer, kept, said = torch.optim.SGD([torch.nn.Parameter(block(1).float())]), [], []
+graphtrace.watch("out", lambda leak: said.append((leak.bytes, leak.seconds_left * leak.bytes_per_second)))
+try:
+    while True:
+        block(100)
+        kept.append(torch.empty(MIB // 2, dtype=torch.uint8, device="cuda"))
+        optimizer.step()
+        time.sleep(0.02)
+except torch.OutOfMemoryError:
+    print(sum(said[0]) / (len(kept) * MIB // 2))
+"""
+    result = python(write(tmp_path, source), cwd=tmp_path, env=cuda_double.environment())
+    assert float(result.stdout) == pytest.approx(1, abs=0.1), result.stderr

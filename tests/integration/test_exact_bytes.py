@@ -4,12 +4,14 @@ import gc
 import random
 import re
 
+import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import graphtrace
-from tests.support.helpers import collect, live_bytes
+from tests.support.helpers import MIB, collect, live_bytes
 from tests.support.tangles import Tangle
 
 seeds, sizes = st.integers(0, 2**32), st.integers(5, 60)
@@ -82,3 +84,36 @@ def test_a_saved_snapshot_gives_the_same_answers(app, tmp_path, seed, size):
     loaded = graphtrace.load(tmp_path / "file")
     assert loaded.report().to_dict() == snapshot.report().to_dict()
     assert (loaded.graphs, loaded.saved) == (snapshot.graphs, snapshot.saved)
+
+
+BORROWERS = {
+    "frombuffer": (lambda: bytearray(MIB), lambda b: torch.frombuffer(b, dtype=torch.uint8)),
+    "asarray": (lambda: bytearray(MIB), lambda b: torch.asarray(b, dtype=torch.uint8)),
+    "from_dlpack": (lambda: np.ones(MIB, "u1"), torch.from_dlpack),
+    "a tensor's dlpack": (lambda: torch.ones(MIB, dtype=torch.uint8), torch.from_dlpack),
+    "through NumPy": (lambda: bytearray(MIB), lambda b: torch.from_numpy(np.frombuffer(b, "u1"))),
+}
+
+
+@pytest.mark.parametrize("way", BORROWERS)
+def test_borrowed_memory_is_freed_only_with_its_lender(app, way):
+    lend, borrow = BORROWERS[way]
+    app.lender = lend()
+    app.borrower = borrow(app.lender)
+    snapshot = graphtrace.snapshot()
+    assert snapshot.freed_by("app.borrower") == snapshot.freed_by("app.lender") == 0
+    assert snapshot.freed_by("app.borrower", "app.lender") == MIB
+
+
+@pytest.mark.filterwarnings("ignore:.*(quantize|mkldnn|MKLDNN)")
+@pytest.mark.parametrize("layout", ["mkldnn", "per channel"])
+def test_tensors_with_memory_outside_their_storage(app, layout):
+    if layout == "mkldnn":
+        app.kept = torch.ones(512, 512).to_mkldnn()
+    else:
+        scales, zeros = torch.ones(4096, dtype=torch.double), torch.zeros(4096, dtype=torch.long)
+        app.kept = torch.quantize_per_channel(torch.ones(4096, 4), scales, zeros, 0, torch.qint8)
+        del scales, zeros
+    claimed, before = graphtrace.snapshot().freed_by("app.kept"), live_bytes()
+    del app.kept
+    assert claimed == before - live_bytes() > 0

@@ -29,7 +29,8 @@ def test_version_1_files_open_whole():
         leak["kept_at"],
     )
     assert snapshot.saved[0].tag.line and snapshot.graphs
-    assert report_of(SNAPSHOT.parent)["leaks"] == [leak | {"ranks": [0]}]
+    (read,) = report_of(SNAPSHOT.parent)["leaks"]
+    assert {key: read[key] for key in leak} == leak | {"ranks": [0]}
 
 
 @pytest.mark.parametrize("format", ["text", "json", "html", "memory-viz"])

@@ -8,6 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 from torch import nn
 
 import graphtrace
+from graphtrace.model.report import Process, Sample
 
 MARKUP = "</script><img src=x onerror=alert(1)>"
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
@@ -24,7 +25,7 @@ def browser():
 
 @pytest.fixture
 def page(browser, app, tmp_path):
-    app.log, app.second = {MARKUP: []}, []
+    app.log, app.second = {"</script><img src=x onerror=alert(1)>": []}, []  # only literals show
     app.model = nn.ModuleDict({"<b>bold</b>": nn.Sequential(nn.Linear(64, 512), nn.Tanh())})
 
     def step():
@@ -74,9 +75,11 @@ def test_zoom(page):
 
 
 def test_ranks_side_by_side(browser):
-    timeline = [[step, step, step << 20, 0, step << 20] for step in range(1, 9)]
-    facts = {"host": MARKUP, "step": 8, "leaks": 0, "timeline": timeline}
-    processes = [facts | {"rank": rank, "live_bytes": {"cpu": rank << 20}} for rank in range(3)]
+    timeline = [Sample(step, step, step << 20, 0, step << 20) for step in range(1, 9)]
+    processes = [
+        Process(rank, MARKUP, 1, 8, True, timeline, {"cpu": rank << 20}, 0, f"rank {rank}")
+        for rank in range(3)
+    ]
     page = browser.new_page()
     page.set_content(graphtrace.Report(processes=processes).to_html())
     page.wait_for_selector("body[data-ready]")

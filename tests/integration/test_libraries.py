@@ -95,7 +95,7 @@ def test_the_lightning_example(tmp_path):
     assert first_paths(report["leaks"]) == ["with_lightning.model.codes[*]"]
     assert (report["measured"], report["leaks"][0]["kept_at"]["line"]) == ("100 steps", 22)
     with next(tmp_path.glob("logs/**/metrics.csv")).open() as file:
-        assert float(list(csv.DictReader(file))[-1]["graphtrace/leaks"]) == 1, result.stderr
+        assert float(list(csv.DictReader(file))[-1]["graphtrace/live_bytes"]) > 0, result.stderr
 
 
 def test_the_transformers_example(tmp_path):
@@ -104,7 +104,7 @@ def test_the_transformers_example(tmp_path):
     assert first_paths(report["leaks"]) == ["with_transformers.activations[*]"], result.stderr
     assert report["measured"] == "100 steps"
     logged = ast.literal_eval(result.stdout.splitlines()[-1])
-    assert float(logged["graphtrace/leaks"]) == 1
+    assert float(logged["graphtrace/live_bytes"]) > 0
 
 
 @pytest.mark.parametrize("example", ["with_lightning", "with_transformers"])

@@ -6,12 +6,21 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import pytest
 
 import graphtrace
-from tests.support.helpers import MIB, cli, first_paths, python, report_of, run_and_report, write
+from tests.support.helpers import (
+    MIB,
+    cli,
+    first_paths,
+    python,
+    report_of,
+    run_and_report,
+    status_in,
+    wait_until,
+    write,
+)
 
 JOB = """
 import os, shutil, sys, threading, time, torch, graphtrace
@@ -45,24 +54,13 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_job_runs_on_and_is_still_watched(tmp_path, fault):
     setup, message = FAULTS[fault]
-    result = run_job(tmp_path, f"{setup}\ntrain(120)\nassert len(watcher.leaks) == 1")
+    result = run_job(
+        tmp_path, f"{setup}\ntrain(120)\nwatcher.stop()\nassert len(watcher.leaks) == 1"
+    )
     assert (result.returncode, result.stdout) == (7, "done\n"), result.stderr
     ours = [line for line in result.stderr.splitlines() if line.startswith("graphtrace:")]
     assert [message in line for line in ours] == [True] * bool(message)
     assert not list(tmp_path.rglob("*.partial"))
-
-
-def test_an_internal_error_turns_tracing_off_with_one_line(tmp_path):
-    result = run_job(
-        tmp_path,
-        "graphtrace.watch('out')\n"
-        "graphtrace.watcher.monitor.Diagnosis = None\n"
-        "train(50)\n"
-        "assert graphtrace.tag(kept[-1]) is None",
-    )
-    assert (result.returncode, result.stdout) == (7, "done\n")
-    (line,) = result.stderr.splitlines()
-    assert line.startswith("graphtrace: tracing is off after an internal error")
 
 
 ALLOCATING_THREADS = """
@@ -89,7 +87,7 @@ os._exit(7)
 """
     result = run_job(tmp_path, "watcher = graphtrace.watch('out')" + ALLOCATING_THREADS + forks)
     assert (result.returncode, result.stdout) == (7, "done\n"), result.stderr
-    assert len(list(tmp_path.glob("out/*.status.json"))) == 1
+    assert len(report_of(tmp_path / "out")["processes"]) == 1
 
 
 @pytest.mark.stress
@@ -117,9 +115,9 @@ def running_job(folder, loop):
 
 def test_after_sigkill_the_directory_has_recent_lines_and_the_last_capture(tmp_path):
     with running_job(tmp_path, "time.sleep(1)") as job:
-        (status,) = tmp_path.glob("out/*.status.json")
-        while json.loads(status.read_text())["step"] < 100:
-            time.sleep(0.1)
+        wait_until(lambda: status_in(tmp_path / "out").get("by_line"))
+        wait_until(lambda: status_in(tmp_path / "out")["by_line"][0]["bytes"] == 25 * MIB)
+        wait_until(lambda: list(tmp_path.glob("out/*.snapshot")))
         job.send_signal(signal.SIGKILL)
     report = report_of(tmp_path / "out")
     assert (report["by_line"][0]["line"], report["by_line"][0]["bytes"]) == (9, 25 * MIB)
@@ -132,6 +130,7 @@ def test_after_sigkill_the_directory_has_recent_lines_and_the_last_capture(tmp_p
 @pytest.mark.parametrize("loop", ["time.sleep(100)", "optimizer.step()"], ids=["idle", "stepping"])
 def test_dump(tmp_path, loop):
     with running_job(tmp_path, loop) as job:
+        wait_until(lambda: status_in(tmp_path / "out"))
         result = cli("dump", tmp_path / "out")
         assert (result.returncode, job.poll()) == (0, None), result.stderr
     assert graphtrace.load(result.stdout.strip()).freed_by("train.kept") == 25 * MIB

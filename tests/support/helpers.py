@@ -6,12 +6,14 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import graphtrace
 from benchmarks.processes import in_new_process
 from benchmarks.scoring import imported
 from graphtrace.runtime.native.loader import extension
+from graphtrace.supervisor.merge import report_on
 
 ROOT = Path(__file__).parents[2]
 KIB, MIB = 1 << 10, 1 << 20
@@ -75,10 +77,8 @@ def cli(*arguments, **options):
     return python("-m", "graphtrace", *arguments, **options)
 
 
-def report_of(path):
-    result = cli("report", path, "--format", "json")
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)
+def report_of(folder):
+    return report_on(folder).to_dict()
 
 
 def run_and_report(folder, source, *options, env=None):
@@ -90,3 +90,15 @@ def run_and_report(folder, source, *options, env=None):
 
 def first_paths(findings):
     return [finding["paths"][0] for finding in findings]
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return result
+
+
+def status_in(folder):
+    return next((json.loads(each.read_text()) for each in folder.glob("*.status.json")), {})
