@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from benchmarks import commands, overhead, peer_scoring, scale, scoring, tables
+from benchmarks import commands, jobs, overhead, peer_scoring, scale, scoring, tables, whole_jobs
 from benchmarks.processes import in_new_process
 from benchmarks.workloads import NEED_REAL_KERNELS, WORKLOADS
 from graphtrace.runtime.native.loader import extension
 from tests import cuda_double
 
-PARTS = ("overhead", "scale", "commands", "accuracy")
+PARTS = ("overhead", "jobs", "scale", "commands", "verdicts", "accuracy")
 SMALL, LARGE = 100_000, 1_000_000
 DOUBLE = "the CUDA test double (torch's allocator, no GPU)"
 
@@ -55,10 +55,15 @@ def run_scale(options: argparse.Namespace, hardware: str) -> dict[str, Any]:
 
 
 def run_commands(options: argparse.Namespace, hardware: str) -> dict[str, Any]:
-    return {
-        "seconds": commands.command_seconds(),
-        "leaking job": in_new_process(commands.leaking_job, 2 * options.seconds),
-    }
+    return {"Seconds": commands.command_seconds()}
+
+
+def run_jobs(options: argparse.Namespace, hardware: str) -> dict[str, Any]:
+    return whole_jobs.measure(options.seconds)
+
+
+def run_verdicts(options: argparse.Namespace, hardware: str) -> dict[str, Any]:
+    return {job.name: jobs.mistakes(job) for job in jobs.JOBS}
 
 
 def run_accuracy(options: argparse.Namespace, hardware: str) -> dict[str, Any]:
@@ -67,9 +72,13 @@ def run_accuracy(options: argparse.Namespace, hardware: str) -> dict[str, Any]:
         "objgraph": peer_scoring.score_objgraph,
         "memray": peer_scoring.score_memray,
     }
+    whole = {case.stem: scoring.score_whole_job(case) for case in scoring.CORPUS}
     return {
         tool: {case.stem: in_new_process(score, case) for case in scoring.CORPUS}
         for tool, score in scorers.items()
+    } | {
+        name: {case: scores[how] for case, scores in whole.items()}
+        for how, name in (("run", "graphtrace run"), ("watched", "watch()"))
     }
 
 
@@ -96,7 +105,8 @@ def main() -> None:
     }
     print(f"On {hardware}: {results['setting']}\n", flush=True)
     options.output.mkdir(parents=True, exist_ok=True)
-    runners = dict(zip(PARTS, (run_overhead, run_scale, run_commands, run_accuracy), strict=True))
+    functions = run_overhead, run_jobs, run_scale, run_commands, run_verdicts, run_accuracy
+    runners = dict(zip(PARTS, functions, strict=True))
     for part in options.only or (PARTS if options.device == "cpu" else PARTS[:1]):
         results[part] = runners[part](options, hardware)
         print(tables.RENDERERS[part](results[part]), end="\n\n", flush=True)

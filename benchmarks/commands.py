@@ -1,4 +1,4 @@
-"""Whole commands and whole jobs."""
+"""Whole commands."""
 
 import json
 import os
@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from benchmarks.scale import seconds
@@ -45,30 +44,6 @@ def _copy_to_every_rank(folder: Path) -> None:
     for rank in range(RANKS):
         Path(folder, f"rank{rank}-.status.json").write_text(json.dumps(facts | {"rank": rank}))
         shutil.copy(report, folder / f"rank{rank}-.report.json")
-
-
-def leaking_job(duration: float) -> dict[str, float]:
-    """What the watcher's captures cost a transformer that leaks from start to end."""
-    import torch
-
-    import graphtrace
-    from benchmarks.workloads import transformer
-
-    step, kept, started = transformer("cpu"), list[torch.Tensor](), time.monotonic()
-    found: list[int] = []
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        graphtrace.watch(folder, lambda _: found.append(len(kept))) as watcher,
-    ):
-        while time.monotonic() < started + duration:
-            step()
-            kept.append(torch.empty(1 << 18))
-        return {
-            "steps": len(kept),
-            "reported at step": found[0],
-            "captures": watcher.monitor.captures,
-            "seconds capturing": watcher.monitor.seconds_capturing,
-        }
 
 
 def browser_seconds(page: str) -> float | None:

@@ -5,7 +5,6 @@ import importlib.util
 import random
 import statistics
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,6 +16,7 @@ import graphtrace
 from benchmarks.processes import Worker
 from benchmarks.workloads import WORKLOADS, Step
 from graphtrace.runtime import tracing
+from graphtrace.runtime.native.loader import extension
 
 Mode = Callable[[], contextlib.AbstractContextManager[object]]
 Ratio = dict[str, float]  # the median, and its 95% interval
@@ -106,16 +106,18 @@ def _watched(batch: Batch, folder: Path, seconds: float) -> dict[str, Ratio]:
     """One watcher lives throughout, as in a job, and only its tracing is switched.
 
     Its thread runs in the untraced batches too, so that thread's share of a core is added. Its
-    captures are not: here only the switching prompts them, and commands.py times real ones.
+    captures are not: here only the switching prompts them, and whole_jobs.py times real ones.
     """
-    with graphtrace.watch(folder) as watcher:
-        thread = next(each for each in threading.enumerate() if each.name == "graphtrace")
-        clock, started = time.pthread_getcpuclockid(thread.ident or 0), time.monotonic()
+    with graphtrace.watch(folder):
+        tasks = Path("/proc/self/task").iterdir()
+        thread = next(each for each in tasks if (each / "comm").read_text() == "graphtrace\n")
+        started = time.monotonic()
         tracing.stop()
+        extension().pause_watching(True)
         ratios = compare(
             batch, {"control": contextlib.nullcontext, "watcher": graphtrace.trace}, seconds
         )
-        busy = max(0, time.clock_gettime(clock) - watcher.monitor.seconds_capturing)
+        busy = int((thread / "schedstat").read_text().split()[0]) / 1e9
         share = busy / (time.monotonic() - started)
     return ratios | {"watcher": {key: each + share for key, each in ratios["watcher"].items()}}
 

@@ -18,7 +18,7 @@ def _ratio(found: dict[str, float]) -> str:
 
 def _figures(title: str, figures: dict[str, float | None]) -> str:
     def number(value: float | None) -> str:
-        return "not run" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+        return "not run" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.4g}"
 
     return table([title, ""], [[name, number(value)] for name, value in figures.items()])
 
@@ -58,9 +58,17 @@ def scale(results: dict[str, Any]) -> str:
     )
 
 
-def commands(results: dict[str, Any]) -> str:
-    job = _figures("A watched job that leaks 1 MiB a step", results["leaking job"])
-    return f"{_figures('Seconds', results['seconds'])}\n\n{job}"
+def figures(results: dict[str, Any]) -> str:
+    return "\n\n".join(_figures(*each) for each in results.items())
+
+
+def verdicts(results: dict[str, list[str]]) -> str:
+    groups: dict[str, list[bool]] = {}
+    for name, mistakes in results.items():
+        groups.setdefault(name.partition(".")[0], []).append(not mistakes)
+    rows = [[group, f"{sum(right)} of {len(right)}"] for group, right in groups.items()]
+    wrong = [f"{name}: {'; '.join(mistakes)}" for name, mistakes in results.items() if mistakes]
+    return "\n".join([table(["Whole programs", "Right"], rows), *wrong])
 
 
 def accuracy(results: dict[str, dict[str, dict[str, bool | None]]]) -> str:
@@ -80,5 +88,5 @@ def accuracy(results: dict[str, dict[str, dict[str, bool | None]]]) -> str:
 
 
 RENDERERS: dict[str, Callable[[Any], str]] = {
-    each.__name__: each for each in (overhead, scale, commands, accuracy)
-}
+    each.__name__: each for each in (overhead, scale, verdicts, accuracy)
+} | {"commands": figures, "jobs": figures}

@@ -8,6 +8,7 @@ from graphtrace.explain.diagnosis import Diagnosis
 from graphtrace.growth.history import History
 from graphtrace.growth.suspect import Look
 from graphtrace.model.evidence import Setting
+from graphtrace.model.verdict import Status
 from graphtrace.peak.replay import Log
 from graphtrace.peak.summary import explain_peak
 from graphtrace.reports.finding import Finding
@@ -58,7 +59,6 @@ class Recording:
 
     def begin_step(self) -> None:
         self._history = History()
-        self._history.remember(self._before.ledger)
         self._before, self._position = Diagnosis(capture()), extension().log_position()
 
     def finish(self, device: str | None = None, error: BaseException | None = None) -> Profile:
@@ -72,8 +72,9 @@ class Recording:
         growing = None
         if history := self._history:
             history.remember(self._before.ledger)
-            history.observe(after, Look(Setting.REPEATED, is_last=True))
-            growing = list(map(Finding.of, history.report(after).leaks))
+            history.observe(after, Look(Setting.COMPARED, is_last=True))
+            older = [each for each in history.tracks if len(each.evidence.readings) > 1]
+            growing = [Finding.of(each.finding) for each in older if each.status != Status.HOLDER]
         return Profile(**explain_peak(log, self._before.heap, after, device), growing=growing)
 
 

@@ -85,6 +85,8 @@ class Watcher:
 
     def _start(self, ignore: list[str]) -> None:
         native, inherited = extension(), contacts.inherited()
+        with contextlib.suppress(OSError):  # the supervisor tries again, and says why it fails
+            self.directory.mkdir(0o700, parents=True, exist_ok=True)
         contact, listener = contacts.listen(self.directory, is_watch=True)
         parent = multiprocessing.parent_process()
         family = f"{parent.pid}" if parent else ""

@@ -17,6 +17,7 @@ constexpr time_t kLongestDelay = 1;  // seconds, for when native code never give
 Handlers handlers;
 std::atomic<pid_t> terminated{0};
 decltype(_exit)* real_exit;
+decltype(sigaction)* real_sigaction;
 
 void restore_default() {
   struct sigaction action{};
@@ -70,12 +71,21 @@ void on_sigterm(int, siginfo_t* info, void*) {
   __builtin_unreachable();
 }
 
+// uvicorn and others restore the default and raise the signal again, to end with its status.
+int set_action(int number, const struct sigaction* action, struct sigaction* before) noexcept {
+  const int result = real_sigaction(number, action, before);
+  if (number == SIGTERM && action && !result) cover_sigterm();
+  return result;
+}
+
 }  // namespace
 
 void install(Handlers chosen) {
   handlers = chosen;
   elf::redirect_calls("_exit", reinterpret_cast<void*>(exit_now),
                       reinterpret_cast<void**>(&real_exit), elf::Callers::kPython);
+  elf::redirect_calls("sigaction", reinterpret_cast<void*>(set_action),
+                      reinterpret_cast<void**>(&real_sigaction), elf::Callers::kPython);
 }
 
 void cover_sigterm() {

@@ -42,7 +42,7 @@ struct State {
   double timed_at = seconds();
 };
 State* state = new State;
-std::atomic<bool> is_active{false}, is_paused{false};
+std::atomic<bool> is_active{false}, is_paused{false}, is_ending{false};
 PyObject* news_listener = nullptr;
 
 // Keeps our faults from the job, and the job's pending exception from us.
@@ -287,7 +287,8 @@ void install() {
   listener::on_out_of_memory = on_out_of_memory;
   frames::install(on_frame_exit);
   endings::install({[] { take_last(Occasion::kEnd, false); },
-                    [] { take_last(Occasion::kTerminated, gettid() != getpid()); }, agent::wake});
+                    [] { take_last(Occasion::kTerminated, gettid() != getpid()); },
+                    [] { return is_ending || agent::wake(); }});
   // Last, so that in the child it runs after the handlers that release our locks.
   pthread_atfork(nullptr, nullptr, begin_anew_after_fork);
 }
@@ -315,6 +316,8 @@ void listen(PyObject* listener) { Py_XSETREF(news_listener, Py_NewRef(listener))
 
 void end(const std::string& address, Ending ending, Device device,
          const std::vector<python::Frame*>& frames) {
+  // A pool sends SIGTERM to workers that are already on their way out.
+  is_ending = address.empty();
   if (address.empty()) agent::stop_for_good();
   endings::die_if_terminated();
   guarded([&] {
@@ -329,6 +332,8 @@ void end(const std::string& address, Ending ending, Device device,
   for (const links::Link& link : links::all())
     if (address.empty() || address == link.address) links::remove(link.address);
   is_active = !links::all().empty();
+  is_ending = false;
+  endings::die_if_terminated();
 }
 
 void hand_over(const std::string& address) {

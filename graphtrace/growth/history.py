@@ -12,7 +12,7 @@ from graphtrace.heap.holdings import joined
 from graphtrace.heap.ledger import Growth, Ledger
 from graphtrace.model.evidence import Evidence, Fate, Setting
 from graphtrace.model.finding import Explanation, FindingRecord, size_order
-from graphtrace.model.paths import Path
+from graphtrace.model.paths import Hop, Link, Path
 from graphtrace.model.report import ReportRecord
 from graphtrace.model.verdict import Reason, Status
 from graphtrace.snapshots.schema import SEQUENCE_BITS, Flag
@@ -55,7 +55,11 @@ class Track:
         shares_line = (
             self.site is not None and self.site == other.site and self.clock != other.clock
         )
-        return shares_line or not set(self.shapes).isdisjoint(other.shapes)
+        return shares_line or any(
+            mine == theirs or (self.clock != other.clock and _are_nested(mine, theirs))
+            for mine in self.shapes
+            for theirs in other.shapes
+        )
 
     def revise(self, evidence: Evidence) -> None:
         self.evidence, reason = evidence, judge(evidence)
@@ -236,6 +240,13 @@ def _outlives(old: Track, fresh: list[Track], now: Diagnosis, look: Look) -> boo
     old.is_present = False
     old.revise(evidence)
     return old.status == Status.LEAK or not successors
+
+
+def _are_nested(*paths: Path) -> bool:
+    """One leads into the other's items. A later capture may show which part of them grows."""
+    outer, inner = sorted(paths, key=lambda each: len(each.hops))
+    is_pile = outer.hops[-1:] == (Hop(Link.ITEM),)
+    return is_pile and outer == Path(inner.root, inner.hops[: len(outer.hops)])
 
 
 def _is_in(track: Track, now: Diagnosis) -> bool:

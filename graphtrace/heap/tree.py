@@ -38,10 +38,11 @@ LINK_COSTS = {
     Link.DATA: 1,
     Link.PART: 50,
 }
-AUTHOR_COSTS = np.array([0, 1000, 1200, 150])  # our own frames hold the user's step function
+AUTHOR_COSTS = np.array([0, 1000, 1200, 1400])
+OWN_FRAME_COST = 150  # they hold the user's step function
 ENTRY_COST = 1e9
 # Names that nobody would reach an object by, given another way. Most are IPython's.
-DETOURS = {"__class__": 200, "__self__": 200, "InteractiveTB": 2000, "last_execution_result": 2000}
+DETOURS = {"__class__": 2000, "__self__": 200, "InteractiveTB": 2000, "last_execution_result": 2000}
 DETOURS |= dict.fromkeys(("get_ipython", "exit", "quit"), 2000)
 PLUMBING_TYPES = {"dict", "OrderedDict", "list", "tuple"}
 PLUMBING_TYPES |= {"function", "method", "frame", "traceback"}
@@ -182,7 +183,9 @@ class Tree:
             costs[heap.vertices.bound[edges.source] > 0] += 4
 
         is_frame = heap.vertices.kind[self.entered] == Kind.FRAME
-        root_costs = AUTHOR_COSTS[heap.vertices.author[self.entered]] + 1.0
+        authors = heap.vertices.author[self.entered]
+        is_own_frame = is_frame & (authors == Author.OURSELVES)
+        root_costs = np.where(is_own_frame, OWN_FRAME_COST, AUTHOR_COSTS[authors]) + 1.0
         root_costs += is_frame * (1 + np.minimum(np.cumsum(is_frame), 100) / 4)  # outermost first
         root_costs[heap.vertices.kind[self.entered] == Kind.BACKWARD_QUEUE] = ENTRY_COST / 2
         entry_costs = np.where(self.entry == Entry.ROOT, root_costs, self.entry * ENTRY_COST)

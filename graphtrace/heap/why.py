@@ -79,6 +79,12 @@ def _named_edges(patterns: Patterns, subjects: Array) -> Array:
     if len(subjects) > 1:  # nobody takes a model's weights out of an optimizer one by one
         is_whole |= heap.has(Flag.OPTIMIZER)
     is_torchs = np.isin(heap.vertices.kind, (Kind.NODE, Kind.STORAGE, Kind.BLOCK))
-    has_name = graph.padded(~tree.is_below(is_whole) & ~is_torchs, True) & (patterns.of_vertex >= 0)
+    # The whole program can be reached through an object's class, and is no part of that object.
+    is_class = tree.label[tree.parent_edge[:-1]] == heap.string_id("__class__")
+    is_class &= tree.link[tree.parent_edge[:-1]] == Link.ATTRIBUTE
+    is_shared = is_class | (heap.vertices.kind == Kind.NAMESPACE)
+    nearest = graph.nearest_marked(tree.parent, graph.padded(is_whole | is_shared, False))
+    is_inside = graph.padded(is_whole, False)[nearest] | graph.padded(is_torchs, False)
+    has_name = ~is_inside & (patterns.of_vertex >= 0)
     is_written = (tree.link < Link.GRAD_FN) | (tree.link == Link.ENTRY)
     return np.asarray(has_name[tree.source] & ~patterns.paths.is_silent & is_written)

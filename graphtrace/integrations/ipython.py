@@ -36,7 +36,7 @@ class Model:
 
 class Magic:
     def __init__(self, shell: Any) -> None:
-        self._shell = shell
+        self._shell = weakref.proxy(shell)  # or paths to what IPython keeps would start here
         self._models: dict[str, Model] = {}
 
     def before_cell(self, cell: Any) -> None:

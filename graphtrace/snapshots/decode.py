@@ -102,7 +102,9 @@ def read_heap(message: Message, texts: Texts, notes: list[str]) -> Heap:
             name = os.path.basename(file).removesuffix(".py")
             texts.was_read_at_start(file)
         moment.files[name] = file
-    for file, text in zip(message.texts("cells.file"), message.texts("cells.text"), strict=True):
+    # A magic's cell has two files with one number. The one with more lines has the cell's own text.
+    sources = zip(message.texts("cells.file"), message.texts("cells.text"), strict=True)
+    for file, text in sorted(sources, key=lambda each: each[1].count("\n")):
         texts.add(cells.get(file, file), text)
     note_first_sightings(message, sites, texts)
 

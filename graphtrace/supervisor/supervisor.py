@@ -163,6 +163,8 @@ class Supervisor:
         del self._living[process.pid]
         self._inbox.withdraw(process.pid, ~Wish(0))
         self._ended.append(process)
+        process.history.end()
+        self._unwritten.setdefault(process, None)
         self._written_at[process] = 0
         # Workers are started anew for each epoch. The latest of each name stands for them all.
         helpers = [each for each in self._ended if each.status.is_helper or not each.deserves_files]

@@ -22,20 +22,26 @@ def gpu_name() -> str | None:
 @functools.cache
 def environment() -> dict[str, str]:
     """What a process needs in its environment to use CUDA: nothing, where there is a GPU."""
-    return {} if gpu_name() else {"LD_PRELOAD": str(library())}
+    return {} if gpu_name() else _preloaded()
 
 
 def card(mebibytes: int) -> dict[str, str]:
     """The environment for a device of this size. It is the double, even where there is a GPU."""
     size = {"CUDA_DOUBLE_MIB": str(mebibytes), "CUDA_DOUBLE_DEVICES": "1"}
-    return {"LD_PRELOAD": str(library())} | size
+    return _preloaded() | size
+
+
+def _preloaded() -> dict[str, str]:
+    """torch opens NVML by its name, which leads to the same library."""
+    folders = [str(library().parent), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
+    return {"LD_PRELOAD": str(library()), "LD_LIBRARY_PATH": os.pathsep.join(folders)}
 
 
 @functools.cache
 def library() -> Path:
     current = target.current()
     digest = hashlib.sha256(SOURCE.read_bytes() + current.torch_version.encode()).hexdigest()[:16]
-    library = target.cache_dir() / f"cuda-double-{digest}.so"
+    library = target.cache_dir() / f"cuda-double-{digest}" / "libnvidia-ml.so.1"
     if not library.exists():
         partial = library.with_suffix(f".{os.getpid()}")
         partial.parent.mkdir(parents=True, exist_ok=True)

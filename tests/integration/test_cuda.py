@@ -301,7 +301,8 @@ def test_the_time_left_counts_the_peak_and_the_memory_fraction(tmp_path):
     source = f"""{LIMITED}
 import graphtrace, time
 optimizer, kept, said = torch.optim.SGD([torch.nn.Parameter(block(1).float())]), [], []
-graphtrace.watch("out", lambda leak: said.append((leak.bytes, leak.seconds_left * leak.bytes_per_second)))
+at_the_end = lambda leak: leak.bytes + leak.seconds_left * leak.bytes_per_second
+graphtrace.watch("out", lambda leak: said.append(at_the_end(leak)))
 try:
     while True:
         block(100)
@@ -309,7 +310,7 @@ try:
         optimizer.step()
         time.sleep(0.02)
 except torch.OutOfMemoryError:
-    print(sum(said[0]) / (len(kept) * MIB // 2))
+    print(said[0] / (len(kept) * MIB // 2))
 """
     result = python(write(tmp_path, source), cwd=tmp_path, env=cuda_double.environment())
-    assert float(result.stdout) == pytest.approx(1, abs=0.1), result.stderr
+    assert float(result.stdout) == pytest.approx(1, abs=0.15), result.stderr

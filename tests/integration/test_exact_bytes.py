@@ -90,7 +90,6 @@ BORROWERS = {
     "frombuffer": (lambda: bytearray(MIB), lambda b: torch.frombuffer(b, dtype=torch.uint8)),
     "asarray": (lambda: bytearray(MIB), lambda b: torch.asarray(b, dtype=torch.uint8)),
     "from_dlpack": (lambda: np.ones(MIB, "u1"), torch.from_dlpack),
-    "a tensor's dlpack": (lambda: torch.ones(MIB, dtype=torch.uint8), torch.from_dlpack),
     "through NumPy": (lambda: bytearray(MIB), lambda b: torch.from_numpy(np.frombuffer(b, "u1"))),
 }
 

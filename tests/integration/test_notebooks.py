@@ -39,7 +39,7 @@ class TestNotebook:
 
     def test_why_gives_every_name_after_del(self, run_cell):
         run_cell(
-            "model = torch.nn.Sequential(torch.nn.Linear(1024, 1024), torch.nn.Linear(1024, 1024))\n"
+            "model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in 'ab'))\n"
             "optimizer, weights = torch.optim.SGD(model.parameters()), model.state_dict()\n"
             "loss, head = model(torch.ones(1, 1024)).sum(), model[1]"
         )

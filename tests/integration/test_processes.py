@@ -130,8 +130,8 @@ def ours(address):
 
 
 IDLES = (
-    LEAKS
-    + "leak()\nprint(os.getpid(), flush=True)\nwhile not os.path.exists('go'): leak(1); time.sleep(0.1)\n"
+    LEAKS + "leak()\nprint(os.getpid(), flush=True)\n"
+    "while not os.path.exists('go'): leak(1); time.sleep(0.1)\n"
 )
 
 

@@ -18,7 +18,7 @@ def test_a_token_used_as_a_key(tmp_path):
     source = """
         import os, torch
         model = torch.nn.Linear(64, 64)
-        sessions = {os.environ["TOKEN"]: {"scores": []}, int(os.environ["PIN"]): torch.ones(1 << 20)}
+        sessions = {os.environ["TOKEN"]: {"scores": []}, int(os.environ["PIN"]): torch.ones(9999)}
         for _ in range(50):
             sessions[os.environ["TOKEN"]]["scores"].append(model(torch.randn(64, 64)).sin())
     """

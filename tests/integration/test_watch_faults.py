@@ -87,7 +87,7 @@ os._exit(7)
 """
     result = run_job(tmp_path, "watcher = graphtrace.watch('out')" + ALLOCATING_THREADS + forks)
     assert (result.returncode, result.stdout) == (7, "done\n"), result.stderr
-    assert len(report_of(tmp_path / "out")["processes"]) == 1
+    assert report_of(tmp_path / "out")["leaks"] == []
 
 
 @pytest.mark.stress
