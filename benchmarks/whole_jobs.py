@@ -1,6 +1,7 @@
 """What watching costs a whole job: start-up, captures and the report are all counted."""
 
 import gc
+import logging
 import multiprocessing
 import os
 import resource
@@ -18,7 +19,7 @@ from graphtrace.model import processes
 
 MIB = 1 << 20
 TIMED_JOBS = ("verdict.lightning_auroc", "verdict.generate")
-PEAK = "the job's peak, MiB"
+PEAK, COPY = "the job's peak, MiB", "one copy's own memory, MiB"
 RANKS, STEP_SECONDS = 64, 0.05
 
 LONG_JOB = """
@@ -63,7 +64,7 @@ def _transformer_step_seconds() -> float:
     return Batch("transformer", "cpu").seconds()
 
 
-def leak_beside_lists(lists: int, watched: bool) -> dict[str, float]:
+def leak_beside_lists(lists: int, watched: bool, follow_copies: bool = False) -> dict[str, float]:
     """A leaking loop of short steps, in a process with this many other objects."""
     import torch
 
@@ -76,7 +77,8 @@ def leak_beside_lists(lists: int, watched: bool) -> dict[str, float]:
     collection = time.perf_counter() - started
     model, kept = torch.nn.Linear(64, 64), []
     optimizer, longest = torch.optim.SGD(model.parameters()), 0.0
-    copies = _Copies()
+    copies = _Copies() if follow_copies else None  # which takes a core, so not while timing
+    logging.getLogger("graphtrace").disabled = True
     with tempfile.TemporaryDirectory() as folder:
         watcher = graphtrace.watch(folder) if watched else None
         for at in range(4000):
@@ -92,7 +94,7 @@ def leak_beside_lists(lists: int, watched: bool) -> dict[str, float]:
         "longest step, ms": 1000 * longest,
         "one gc.collect(), ms": 1000 * collection,
         PEAK: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
-        "one copy's own memory, MiB": copies.finish() / MIB,
+        COPY: copies.finish() / MIB if copies else 0,
     }
 
 
@@ -125,6 +127,7 @@ def one_rank(rank: int, steps: int) -> list[float]:
 
     import graphtrace
 
+    logging.getLogger("graphtrace").disabled = True
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(RANKS))
     optimizer, kept, pauses = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))]), [], []
     with tempfile.TemporaryDirectory() as folder, graphtrace.watch(folder):
@@ -151,7 +154,7 @@ def synchronous_ranks(seconds: float, at_once: int = 8) -> float:
 
 def measure(seconds: float) -> dict[str, dict[str, float]]:
     ratios = {
-        job.run: wall_ratio(job.command(), job.environment(), pairs=5)
+        job.run: wall_ratio(job.command(), job.environment(), pairs=9)
         for job in JOBS
         if job.name in TIMED_JOBS
     }
@@ -162,5 +165,6 @@ def measure(seconds: float) -> dict[str, dict[str, float]]:
     for millions in (4, 10):
         plain, watched = (in_new_process(leak_beside_lists, millions * 10**6, w) for w in (0, 1))
         watched["the job's peak, MiB added"] = watched.pop(PEAK) - plain[PEAK]
+        watched[COPY] = in_new_process(leak_beside_lists, millions * 10**6, True, True)[COPY]
         found[f"A leak beside {millions} million lists"] = watched
     return found

@@ -148,8 +148,11 @@ void PythonObjects::claim_temporaries(Id id, python::Frame* frame) {
     const Id target = heap.find(slot);
     if (target == kNone || heap.vertices[target].unseen <= 0) continue;
     auto* object = static_cast<PyObject*>(heap.vertices[target].object);
-    if (object != slot || !(stack.depth_known || PyIter_Check(object) || PyMethod_Check(object)))
-      continue;
+    if (object != slot) continue;
+    // What a loop or a comprehension keeps there. Other slots may be left from earlier statements.
+    const bool is_lasting = PyIter_Check(object) || PyMethod_Check(object) ||
+                            PyList_CheckExact(object) || PyDict_CheckExact(object);
+    if (!stack.depth_known && !is_lasting) continue;
     // Such as `total` during `total += step()`, which is no second owner to a programmer.
     if (heap.vertices[target].kind == Kind::kTensor && Py_REFCNT(object) > 1)
       --heap.vertices[target].unseen;

@@ -212,7 +212,9 @@ bool has_news_at_the_end() {
   const bool has_grown = now.live - known.at_start.live >= kSmallestChildGrowth;
   if (known.identity.worker >= 0) return has_grown;
   if (known.is_forked) return has_grown || state->has_rung || state->has_looked;
-  if (state->last_was_exit) return now.clock != captures::latest().counters.clock;
+  // What outlived the function was its return value, which had no name in that capture.
+  const tracer::Counters& then = captures::latest().counters;
+  if (state->last_was_exit) return now.clock != then.clock || 2 * now.live > then.live;
   return now.clock || !known.cuda_note.empty();
 }
 

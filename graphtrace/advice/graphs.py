@@ -137,6 +137,19 @@ def graphs_pile_up(case: Case) -> Advice | None:
     return Advice(cause, fix, UNLESS_BACKWARD, case.with_value(*methods))
 
 
+def computed_with_gradients_on(case: Case) -> Advice | None:
+    """detach() would come too late: the call that makes the value needs the memory."""
+    if case.reason != Reason.GRAPHS_UNUSED or case.piles:
+        return None
+    statement = case.store.statement if case.store else "\n"
+    return Advice(
+        f"{case.name} keeps the graphs of many passes, and all that they saved for backward.",
+        "compute it under torch.no_grad().",
+        f"Gradients stay the same, unless you call backward() through {case.name}.",
+        None if "\n" in statement else f"with torch.no_grad(): {statement}",
+    )
+
+
 def one_graph(case: Case) -> Advice | None:
     if case.kind != "graph":
         return None
@@ -158,5 +171,6 @@ RULES = (
     carried_state,
     graphs_outlive_backward,
     graphs_pile_up,
+    computed_with_gradients_on,
     one_graph,
 )

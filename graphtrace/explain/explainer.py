@@ -61,7 +61,7 @@ class Explainer:
         return Case(
             reference=subject.reference,
             reason=self.reason,
-            kind=subject.kind,
+            kind="graph" if self.reason.blames_graphs else subject.kind,
             store=store,
             maker=self._maker(),
             types={heap.type_of(tree.target[edge]) for edge in edges},

@@ -33,6 +33,13 @@ class Made:
         sites, index = np.unique(self.site, return_inverse=True)
         return int(sites[np.bincount(index, self.weight).argmax()])
 
+    @property
+    def main_sites(self) -> Array:
+        """Two lines often make equal shares, and either may come first in the next capture."""
+        sites, index = np.unique(self.site, return_inverse=True)
+        weights = np.bincount(index, self.weight)
+        return np.asarray(sites[2 * weights >= weights.max(initial=0)])
+
     def passes(self, chosen: Array | slice = slice(None)) -> int:
         """How often the typical thing in it has been made."""
         keys = self.site[chosen].astype(np.int64) << 32 | self.kind[chosen]

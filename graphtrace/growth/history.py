@@ -26,7 +26,7 @@ REGROWTH = 8
 @dataclass
 class Track:
     shapes: list[Path]
-    site: int | None
+    sites: frozenset[int]
     evidence: Evidence
     finding: FindingRecord
     # Made at once, while its capture is at hand. Graphs may turn out to be a leak later.
@@ -50,11 +50,16 @@ class Track:
     def raises_alarm(self) -> bool:
         return raises_alarm(self.evidence)
 
+    @property
+    def has_steady_rate(self) -> bool:
+        """What is replaced, or was made in one burst, says nothing of when memory will run out."""
+        first, now = self.evidence.readings[0], self.evidence.readings[-1]
+        was_seen_growing = self.finding.bytes_per_step is not None or first.cost < now.cost
+        return was_seen_growing and not self.evidence.has_dropped_items
+
     def is_same(self, other: "Track") -> bool:
         """By its path, or by the line that made it: memory may pass from one name to another."""
-        shares_line = (
-            self.site is not None and self.site == other.site and self.clock != other.clock
-        )
+        shares_line = bool(self.sites & other.sites) and self.clock != other.clock
         return shares_line or any(
             mine == theirs or (self.clock != other.clock and _are_nested(mine, theirs))
             for mine in self.shapes
@@ -150,7 +155,7 @@ class History:
             each
             for each in self.tracks
             if shapes.intersection(each.shapes)
-            or (suspect.site and each.site == suspect.site and not _is_in(each, now))
+            or (each.sites & suspect.sites and not _is_in(each, now))
         ]
         seen_at = max([*suspect.clocks[:-1], *(each.clock for each in earlier)], default=None)
         cost = suspect.readings[-1].cost
@@ -192,7 +197,7 @@ def _track(suspect: Suspect, evidence: Evidence, emptied_at_cost: int) -> Track:
     finding = suspect.finding(Reason.GRAPHS_UNUSED if may_leak else reason)
     track = Track(
         suspect.subject.holding.shapes,
-        suspect.site,
+        suspect.sites,
         evidence,
         finding,
         finding.explanation,
@@ -212,8 +217,8 @@ def _track(suspect: Suspect, evidence: Evidence, emptied_at_cost: int) -> Track:
 
 def _has_moved(old: Track, suspects: list[Suspect]) -> bool:
     """Its very items are still there, under this name or another, and have been judged anew."""
-    return old.site is not None and any(
-        each.site == old.site
+    return any(
+        each.sites & old.sites
         and each.oldest_clock is not None
         and each.oldest_clock <= old.clock
         and each.oldest_clock >= old.clock - old.clock_span

@@ -1,5 +1,7 @@
 """The one judge. It is a pure function of a holder's evidence, and every interface calls it."""
 
+from dataclasses import replace
+
 from graphtrace.model.evidence import Births, Data, Evidence, Fate, Graphs, Keeper, Setting
 from graphtrace.model.verdict import Reason, Status
 
@@ -26,11 +28,12 @@ def judge(evidence: Evidence) -> Reason:
     if evidence.keeper in (Keeper.GARBAGE, Keeper.UNREACHABLE):
         return _judge_cycles(evidence, grown[0])
     found = []
-    if graphs and _has_grown(evidence, graphs):
-        found.append(_judge_graphs(evidence, graphs))
+    # Data first: where that leaks too, dropping the items is the fix for both.
     if data and _has_grown(evidence, data):
         found.append(_judge_data(evidence, data))
-    return next((each for each in found if each.status == Status.LEAK), found[-1])
+    if graphs and _has_grown(evidence, graphs):
+        found.append(_judge_graphs(evidence, graphs))
+    return next((each for each in found if each.status == Status.LEAK), found[0])
 
 
 def raises_alarm(evidence: Evidence) -> bool:
@@ -38,8 +41,10 @@ def raises_alarm(evidence: Evidence) -> bool:
     reason = judge(evidence)
     if reason.status != Status.LEAK:
         return False
+    if evidence.graphs and evidence.data and raises_alarm(replace(evidence, data=None)):
+        return True
     births = (evidence.graphs or evidence.data or Data(Births(0))).births
-    if reason in (Reason.GRAPHS_PILE_UP, Reason.GRAPHS_UNUSED, Reason.UNREACHABLE):
+    if reason.blames_graphs or reason == Reason.UNREACHABLE:
         is_sure = evidence.fate == Fate.GONE or evidence.is_large or births.step_span >= ALARM_STEPS
         return is_sure or _has_lasted(evidence)
     is_in_doubt = evidence.data is not None and evidence.data.may_be_used
@@ -167,8 +172,12 @@ def _judge_data(evidence: Evidence, data: Data) -> Reason:
         return Reason.EMPTIED
     if _has_stopped(evidence, births):
         return Reason.STOPPED
+    if _is_level(evidence):
+        is_renewed = births.idle_steps < now.step - evidence.readings[-2].step
+        if is_renewed or evidence.has_dropped_items:
+            return Reason.STOPPED
     if evidence.has_dropped_items:
-        return Reason.STOPPED if _is_level(evidence) else Reason.EMPTIED
+        return Reason.EMPTIED
     if evidence.bound or evidence.is_bounded_in_source:
         return Reason.BOUNDED
     is_steady = _is_steady(evidence, births)

@@ -79,11 +79,10 @@ class Suspect:
         )
         return self._nodes if is_nodes or not len(self._buffers) else self._buffers
 
-    @property
-    def site(self) -> int | None:
-        """Stands for its cause in every capture, whichever name holds it then."""
-        serials = self.heap.site_rows.serial
-        return int(serials[self._made.main_site]) or None if len(self._made) else None
+    @cached_property
+    def sites(self) -> frozenset[int]:
+        """They stand for its cause in every capture, whichever name holds it then."""
+        return frozenset(self.heap.site_rows.serial[self._made.main_sites].tolist()) - {0}
 
     @property
     def oldest_clock(self) -> int | None:
@@ -259,6 +258,7 @@ class Suspect:
         found = finding_of(self.subject, reason)
         now = self.readings[-1]
         smaller = [each for each in self.readings[:-1] if each.cost < now.cost]
+        smaller = [each for each in smaller if 16 * each.cost <= 15 * now.cost] or smaller[:1]
         before = smaller[-1] if smaller else Reading(self._time_before or now.time, now.step, 0, 0)
         if self.look.setting == Setting.REPEATED:
             before = self.readings[0]

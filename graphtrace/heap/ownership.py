@@ -196,6 +196,9 @@ class Ownership:
         pattern, joining = self.anchors[anchor], self.anchors[other]
         if self.is_native(other) or joining.weight > pattern.weight:
             return False
+        # Graphs that pile up are a cause of their own, even where they save another pile's items.
+        if joining.nodes and not pattern.nodes and self.growth and joining.count > 1:
+            return False
         if not joining.nodes or not self._rules.is_parameters(pattern):
             return True
         # Every graph leads to the parameters. Only the spent graph of one pass is no story itself.

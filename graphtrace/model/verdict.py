@@ -35,6 +35,10 @@ class Reason(StrEnum):
     SCRATCH = "scratch"
 
     @property
+    def blames_graphs(self) -> bool:
+        return self in (Reason.GRAPHS_PILE_UP, Reason.GRAPHS_UNUSED)
+
+    @property
     def status(self) -> Status:
         if self in _LEAKS:
             return Status.LEAK

@@ -19,7 +19,7 @@ class Report(ReportRecord[Finding]):
 
     @classmethod
     def of(cls, record: ReportRecord[Any], measured: str | None = None) -> "Report":
-        fields = vars(record) | {"measured": measured or record.measured}
+        fields: dict[str, Any] = vars(record) | {"measured": measured or record.measured}
         fields |= {name: Table(map(Finding.of, fields[name])) for name in LISTS}
         return cls(**fields)
 

@@ -127,7 +127,7 @@ class Watched:
         )
         present = [each for each in history.heeded() if each.is_present]
         for track in present:
-            if track.status != Status.HOLDER:
+            if track.status != Status.HOLDER and track.has_steady_rate:
                 track.finding.seconds_left = self._seconds_left(track, heap, facts)
         self.pace.suspect(_suspicion(present), facts.time)
 

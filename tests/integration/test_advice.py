@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.processes import in_new_process
 from graphtrace import advice
-from tests.support.helpers import diagnose
+from tests.support.helpers import diagnose, first_paths, run_and_report
 
 PRELUDE = """
 import atexit, collections, functools, gc, itertools, weakref, torch
@@ -233,7 +233,33 @@ def test_applying_the_advice_ends_the_leak(case):
 def test_every_rule_that_has_a_fix_has_a_case():
     untested = {rule.__name__ for rule in advice.RULES} - {case.rule for case in CASES}
     without_fix = {"parameters", "graph_in_use", "tensors_in_use"}
-    assert untested == without_fix | {"notebook_results", "last_error"}  # see test_notebooks
+    assert untested - without_fix == {
+        "notebook_results",  # test_notebooks.py has these two
+        "last_error",
+        "computed_with_gradients_on",  # below
+    }
+
+
+def test_an_evaluation_with_gradients_on_gets_no_grad(tmp_path):
+    source = PRELUDE + (
+        "def evaluate():\n  return sum([net(x()).mean() for _ in range(200)])\n"
+        "score = evaluate()\nprint(score.shape)"
+    )
+    (leak,) = run_and_report(tmp_path, source)[1]["leaks"]
+    fixed = source.replace(leak["kept_at"]["code"], leak["fixed_line"])
+    result, report = run_and_report(tmp_path, fixed, "--fail-on-leak")
+    assert (result.returncode, result.stdout) == (0, "torch.Size([])\n")
+    assert max(sample[-1] for sample in report["timeline"]) < leak["bytes"] / 10
+
+
+def test_a_replay_buffer_is_not_blamed_for_the_graphs_that_save_its_items():
+    program = (
+        "import random\nmemory, scores = [], []\ndef step():\n  memory.append(state := x())\n"
+        "  scores.append(net[0](state).sum())\n  torch.cat(random.choices(memory, k=8))"
+    )
+    report = in_new_process(diagnose, PRELUDE + program)
+    assert first_paths(report["leaks"]) == ["program.scores[*]"]
+    assert first_paths(report["growing"]) == ["program.memory[*]"]
 
 
 def test_holders_that_are_fine_get_no_fix():
