@@ -68,17 +68,15 @@ def run_verdicts(options: argparse.Namespace, hardware: str) -> dict[str, Any]:
 
 def run_accuracy(options: argparse.Namespace, hardware: str) -> dict[str, Any]:
     scorers = {
-        "graphtrace": scoring.score_graphtrace,
+        "find_leaks": scoring.score_graphtrace,
+        "run": scoring.score_run,
+        "watch": scoring.score_watch,
         "objgraph": peer_scoring.score_objgraph,
         "memray": peer_scoring.score_memray,
     }
-    whole = {case.stem: scoring.score_whole_job(case) for case in scoring.CORPUS}
     return {
         tool: {case.stem: in_new_process(score, case) for case in scoring.CORPUS}
         for tool, score in scorers.items()
-    } | {
-        name: {case: scores[how] for case, scores in whole.items()}
-        for how, name in (("run", "graphtrace run"), ("watched", "watch()"))
     }
 
 

@@ -1,8 +1,8 @@
 """Scores graphtrace on the programs of tests/corpus, whose README explains the labels."""
 
-import ast
 import gc
 import importlib
+import logging
 import os
 import re
 import subprocess
@@ -69,36 +69,41 @@ def score_graphtrace(case: Path) -> Score:
         return score
 
 
-DRIVER = """
-import sys, graphtrace, program
-watcher = graphtrace.watch("watched")
+CALLS = 200
+DRIVER = f"""
+import program
 def main():
     step = program.setup()
-    for _ in range(200):
+    for _ in range({CALLS}):
         step()
 main()
-watcher.stop()
 """
 
 
-def score_whole_job(case: Path) -> dict[str, Score]:
-    """Calls the step 200 times in one job, which `graphtrace run` and watch() both follow."""
+def score_watch(case: Path) -> Score:
+    """Use once in a process."""
+    import graphtrace
+
+    logging.getLogger("graphtrace").disabled = True
+    with imported(source := case.read_text()) as program, tempfile.TemporaryDirectory() as folder:
+        with graphtrace.watch(folder) as watcher:
+            step = program.setup()
+            for _ in range(CALLS):
+                step()
+        assert watcher.report
+        return _score_report(watcher.report.to_dict(), program.EXPECT, source)[0]
+
+
+def score_run(case: Path) -> Score:
     from graphtrace.supervisor.merge import report_on
 
-    source = case.read_text()
-    (expect,) = (
-        ast.literal_eval(node.value)
-        for node in ast.parse(source).body
-        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "EXPECT"
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "program.py").write_text(source)
-        Path(folder, "job.py").write_text(DRIVER)
-        command = [sys.executable, "-m", "graphtrace", "run", "-o", "run", "job.py"]
+    with imported(source := case.read_text()) as program:
+        folder = Path(program.__file__ or "").parent
+        (folder / "job.py").write_text(DRIVER)
+        command = [sys.executable, "-m", "graphtrace", "run", "-o", "out", "job.py"]
         environment = os.environ | {"OMP_NUM_THREADS": "1"}
         subprocess.run(command, cwd=folder, env=environment, capture_output=True)
-        reports = {name: report_on(Path(folder, name)).to_dict() for name in ("run", "watched")}
-    return {name: _score_report(report, expect, source)[0] for name, report in reports.items()}
+        return _score_report(report_on(folder / "out").to_dict(), program.EXPECT, source)[0]
 
 
 def _score_report(

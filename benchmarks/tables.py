@@ -72,7 +72,7 @@ def verdicts(results: dict[str, list[str]]) -> str:
 
 
 def accuracy(results: dict[str, dict[str, dict[str, bool | None]]]) -> str:
-    ours = results["graphtrace"]
+    ours = results["find_leaks"]
 
     def right(scores: dict[str, dict[str, bool | None]], label: str) -> str:
         answers = [scores[case].get(label) for case in ours if label in ours[case]]

@@ -91,7 +91,8 @@ def _is_level(evidence: Evidence) -> bool:
 
 
 def _has_stopped(evidence: Evidence, births: Births) -> bool:
-    if evidence.bound and evidence.readings[-1].items >= evidence.bound:
+    # The newest item or two often have a name of their own, and are not counted here.
+    if evidence.bound and evidence.readings[-1].items >= evidence.bound - 2:
         return True
     if evidence.setting == Setting.COMPARED:
         return False

@@ -3,7 +3,7 @@ import functools
 import pytest
 
 from benchmarks.processes import in_new_process
-from benchmarks.scoring import CORPUS, score_graphtrace, score_whole_job
+from benchmarks.scoring import CORPUS, score_graphtrace, score_run, score_watch
 
 every_case = pytest.mark.parametrize("case", CORPUS, ids=lambda case: case.stem)
 
@@ -29,6 +29,19 @@ class TestFindLeaks:
 
 
 @every_case
-def test_nothing_is_wrong_through_run_and_watch(case):
-    scores = score_whole_job(case)
-    assert (wrong(scores["run"]), wrong(scores["watched"])) == ([], [])
+def test_nothing_is_wrong_through_watch(case):
+    assert wrong(in_new_process(score_watch, case)) == []
+
+
+# `run` shares its supervisor with watch(), and differs in how it starts and ends. These cases depend
+# on that. The benchmark suite runs them all.
+THROUGH_RUN = ("copy_decoder", "lru_cache", "thread", "from_numpy", "atexit", "autocast")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [each for each in CORPUS if any(map(each.stem.count, THROUGH_RUN))],
+    ids=lambda c: c.stem,
+)
+def test_nothing_is_wrong_through_run(case):
+    assert wrong(in_new_process(score_run, case)) == []

@@ -14,6 +14,9 @@ import graphtrace
 from tests.support.helpers import MIB, collect, live_bytes
 from tests.support.tangles import Tangle
 
+pytestmark = pytest.mark.xdist_group(
+    "exact bytes"
+)  # groups go first, before libraries fill the heap
 seeds, sizes = st.integers(0, 2**32), st.integers(5, 60)
 
 

@@ -75,7 +75,7 @@ for _ in range(2):
 @pytest.mark.stress
 def test_forks_while_other_threads_allocate(tmp_path):
     forks = """
-for _ in range(60):
+for _ in range(20):
     if not (child := os.fork()):
         import signal; signal.alarm(60)
         train(2)

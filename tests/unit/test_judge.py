@@ -62,6 +62,7 @@ CASES = {
     "garbage": (data(keeper=Keeper.GARBAGE), Reason.AWAITS_COLLECTOR),
     "stuck cycles": (data(keeper=Keeper.UNREACHABLE), Reason.UNREACHABLE),
     "losses with their graphs": (graphs(each=4, has_run=True), Reason.GRAPHS_PILE_UP),
+    "a full deque of graphs": (graphs(bound=101, has_run=True), Reason.STOPPED),
     "an evaluation with gradients": (
         graphs(births=ONE_STEP, fate=Fate.LAST_SEEN),
         Reason.GRAPHS_UNUSED,
