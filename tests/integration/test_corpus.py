@@ -33,8 +33,8 @@ def test_nothing_is_wrong_through_watch(case):
     assert wrong(in_new_process(score_watch, case)) == []
 
 
-# `run` shares its supervisor with watch(), and differs in how it starts and ends. These cases depend
-# on that. The benchmark suite runs them all.
+# `run` shares its supervisor with watch(), and differs in how it starts and ends. These cases
+# depend on that. The benchmark suite runs them all.
 THROUGH_RUN = ("copy_decoder", "lru_cache", "thread", "from_numpy", "atexit", "autocast")
 
 
