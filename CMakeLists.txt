@@ -43,6 +43,8 @@ add_library(extension MODULE
   csrc/capture/python_objects.cpp
   csrc/capture/python_types.cpp
   csrc/compat/python.cpp
+  csrc/profile/lines.cpp
+  csrc/profile/variables.cpp
   csrc/trace/elf.cpp
   csrc/trace/event_log.cpp
   csrc/trace/native_stack.cpp

@@ -9,7 +9,17 @@ from typing import Any
 
 import torch
 
-from benchmarks import commands, jobs, overhead, peer_scoring, scale, scoring, tables, whole_jobs
+from benchmarks import (
+    commands,
+    jobs,
+    overhead,
+    peaks,
+    peer_scoring,
+    scale,
+    scoring,
+    tables,
+    whole_jobs,
+)
 from benchmarks.processes import in_new_process
 from benchmarks.workloads import NEED_REAL_KERNELS, WORKLOADS
 from graphtrace.runtime.native.loader import extension
@@ -63,7 +73,9 @@ def run_jobs(options: argparse.Namespace, hardware: str) -> dict[str, Any]:
 
 
 def run_verdicts(options: argparse.Namespace, hardware: str) -> dict[str, Any]:
-    return {job.name: jobs.mistakes(job) for job in jobs.JOBS}
+    return {job.name: jobs.mistakes(job) for job in jobs.JOBS} | {
+        f"peaks.{case.stem}": peaks.mistakes(case) for case in peaks.CASES
+    }
 
 
 def run_accuracy(options: argparse.Namespace, hardware: str) -> dict[str, Any]:

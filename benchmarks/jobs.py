@@ -16,6 +16,7 @@ from tests import cuda_double
 
 PROGRAMS = Path(__file__).parents[1] / "tests" / "jobs" / "programs"
 LONGEST_JOB_SECONDS = 400
+SHORTAGE = "out of memory: "
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Job:
     names: list[str] = field(default_factory=list)
     says: list[str] = field(default_factory=list)
     never_says: list[str] = field(default_factory=list)
+    peak_mebibytes: int | None = None
 
     def command(self) -> list[str]:
         script, *arguments = self.run.split()
@@ -65,6 +67,9 @@ def mistakes(job: Job) -> list[str]:
         ]
     text = " ".join(str(report).split())
     found = _wrong_verdict(job, report, events)
+    peak = report.peak.bytes / 2**20 if report.peak else 0
+    if job.peak_mebibytes and abs(peak / job.peak_mebibytes - 1) > 0.05:
+        found.append(f"peak given as {peak:.0f} MiB")
     blamed = " ".join(_blamed(job, report))
     found += [
         f"{name} is not blamed" for name in job.names if not re.search(rf"\b{name}\b", blamed)
@@ -74,6 +79,9 @@ def mistakes(job: Job) -> list[str]:
 
 
 def _wrong_verdict(job: Job, report: Report, events: list[str]) -> list[str]:
+    if job.expect.startswith(SHORTAGE):
+        verdict = report.out_of_memory.verdict if report.out_of_memory else "none"
+        return [f"verdict {verdict}"] * (verdict not in job.expect.removeprefix(SHORTAGE).split())
     if job.expect in ("healthy", "growing") and report.leaks:
         return [f"false alarm: {report.leaks[0].paths}"]
     if job.expect == "healthy" and "leak" in events:
@@ -82,6 +90,8 @@ def _wrong_verdict(job: Job, report: Report, events: list[str]) -> list[str]:
 
 
 def _blamed(job: Job, report: Report) -> list[str]:
+    if job.expect.startswith(SHORTAGE):
+        return report.out_of_memory.paths if report.out_of_memory else []
     if job.expect == "leak":
         return [text for leak in report.leaks[:1] for text in leak.paths + leak.chain]
     return [path for each in report.leaks[:1] + report.growing[:2] for path in each.paths]

@@ -6,6 +6,8 @@
 #include "capture/module_paths.h"
 #include "capture/public_names.h"
 #include "capture/torch_objects.h"
+#include "profile/lines.h"
+#include "profile/variables.h"
 #include "trace/event_log.h"
 #include "trace/reads.h"
 #include "trace/sites.h"
@@ -56,19 +58,12 @@ py::bytes module_paths_message() {
   return wire.end();
 }
 
-py::bytes stop_log() {
-  using event_log::Event;
-  hooks::follow_backward(false);
-  const std::unique_ptr<event_log::Log> log = event_log::stop();
-  if (!log) throw std::runtime_error("no event log is running");
-  Wire wire;
-  log->tags.write(wire);
-  // clang-format off
-  wire.table("events", log->events)("kind", &Event::kind)("device", &Event::device)
-      ("site", &Event::site)("shape", &Event::shape)("dtype", &Event::dtype)
-      ("address", &Event::address)("size", &Event::size)("node", &Event::node);
-  // clang-format on
-  return wire.number("overflowed", log->overflowed).end();
+py::bytes freed_by_variables(const py::list& variables) {
+  std::vector<PyObject*> values;
+  for (py::handle each : variables)
+    values.push_back(variables::value_of(each[py::int_(0)].ptr(), each[py::int_(1)].ptr()));
+  if (values.size() > 64) throw py::value_error("too many variables");
+  return variables::freed_by(values);
 }
 
 PyTypeObject* kept_type(py::handle type) {
@@ -96,7 +91,10 @@ void bind_tracing(py::module_& module) {
   module.def("install", hooks::install);
   module.def("attach_to_cuda", hooks::attach_to_cuda);
   module.def("check_cuda", [] { hooks::cuda_blocks(); });
-  module.def("start", tracer::start);
+  module.def("start", [] {
+    tracer::start();
+    watch::note_failures();
+  });
   module.def("stop", [] {
     tracer::stop();
     reads::sample(0);
@@ -115,12 +113,35 @@ void bind_tracing(py::module_& module) {
   });
   module.def("step_quietly", [] { tracer::step(); });
   module.def("live_bytes", [] { return tracer::counters().live; });
+}
+
+void bind_profiling(py::module_& module) {
   module.def("start_log", [] {
     event_log::start();
     hooks::follow_backward(true);
   });
-  module.def("log_position", event_log::position);
-  module.def("stop_log", stop_log);
+  module.def("drain_log", [] { return py::bytes(event_log::drain()); });
+  module.def("log_names", [] { return py::bytes(event_log::names()); });
+  module.def("stop_log", [] {
+    lines::stop();
+    hooks::follow_backward(false);
+    event_log::stop();
+  });
+  module.def("follow_lines", [](py::handle listener, py::handle set_eval_frame, bool with_lines) {
+    lines::follow(listener.ptr(), set_eval_frame.ptr(), with_lines);
+  });
+  module.def("variable", [](py::handle frame, py::str name) {
+    PyObject* value = variables::value_of(frame.ptr(), name.ptr());
+    return py::reinterpret_borrow<py::object>(value ? value : Py_None);
+  });
+  module.def("may_hold_memory", [](py::handle frame, py::str name) {
+    PyObject* value = variables::value_of(frame.ptr(), name.ptr());
+    return value && !holds_nothing(value) && !PyModule_Check(value) && !PyType_Check(value);
+  });
+  module.def("freed_by_variables", freed_by_variables);
+  module.def("describe_failure", [](Device device, py::list frames) {
+    return py::bytes(watch::describe_failure(device, frames_inside(frames.ptr())));
+  });
 }
 
 void bind_watching(py::module_& module) {
@@ -152,5 +173,6 @@ PYBIND11_MODULE(extension, module) {
   module.def("data_address",
              [](py::handle tensor) { return address_of(tensor_data(tensor.ptr())); });
   bind_tracing(module);
+  bind_profiling(module);
   bind_watching(module);
 }

@@ -18,9 +18,11 @@ from graphtrace.model import units
 from graphtrace.model.evidence import Setting
 from graphtrace.model.settings import ignore_rules
 from graphtrace.model.table import Table
+from graphtrace.peak.shortage import Past
 from graphtrace.reports.finding import Finding
 from graphtrace.reports.report import Report
 from graphtrace.runtime import capture
+from graphtrace.runtime.failure import shortage_of
 from graphtrace.snapshots import file
 from graphtrace.snapshots.heap import Heap
 
@@ -73,6 +75,10 @@ class Snapshot:
         """A report on the holders that have grown since `earlier`."""
         if not isinstance(earlier, Snapshot):
             raise TypeError(f"diff() takes an earlier Snapshot, not {type(earlier).__name__}")
+        return self.compare(earlier, Ignore(ignore_rules(ignore)), None)
+
+    def compare(self, earlier: "Snapshot", ignore: Ignore, error: BaseException | None) -> Report:
+        """As diff(). This snapshot has the frames of `error`, which may be for lack of memory."""
         before, now = earlier.diagnosis.ledger, self.diagnosis.ledger
         steps = now.step - before.step
         span = (
@@ -80,10 +86,13 @@ class Snapshot:
             if steps > 0
             else f"{abs(now.time - before.time):.1f} seconds"
         )
-        history = History(Ignore(ignore_rules(ignore)))
+        history = History(ignore)
         history.remember(before)
         history.observe(self.diagnosis, Look(Setting.COMPARED, is_last=True))
-        return Report.of(history.report(self.diagnosis), span)
+        report = history.report(self.diagnosis)
+        if error:
+            report.out_of_memory = shortage_of(error, self.diagnosis, Past(history.heeded()))
+        return Report.of(report, span)
 
     def report(self) -> Report:
         return Report.of(self.diagnosis.report())

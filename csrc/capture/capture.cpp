@@ -13,7 +13,7 @@ namespace graphtrace {
 namespace {
 
 // Most of a heap is code and configuration that leads to no tensor.
-std::vector<bool> relevant_vertices(const Heap& heap, Id subject) {
+std::vector<bool> relevant_vertices(Heap& heap, Id subject) {
   std::vector<Id> last_edge(heap.vertices.size(), kNone), earlier_edge(heap.edges.size());
   for (Id at = 0; at < heap.edges.size(); ++at)
     earlier_edge[at] = std::exchange(last_edge[heap.edges[at].target], at);
@@ -26,6 +26,9 @@ std::vector<bool> relevant_vertices(const Heap& heap, Id subject) {
     pending.push_back(id);
   };
   keep(subject);
+  const int32_t cuda_graph = heap.text("CUDAGraph");  // it has no tensor, but keeps a pool
+  for (Id id = 0; id < kept.size(); ++id)
+    if (heap.vertices[id].type == cuda_graph) keep(id);
   for (const TensorRow& tensor : heap.tensors) keep(tensor.vertex);
   for (const NodeRow& node : heap.nodes) keep(node.vertex);
   for (const BufferRow& buffer : heap.buffers) keep(buffer.vertex);
@@ -107,6 +110,7 @@ std::string capture(const Request& request) {
   name_edges(python, kept, names);
   compact(heap, kept);
 
+  heap.tags.write_peaks(wire);
   write(wire, heap);
   write(wire, module_paths(tracked, known_classes.module));
   write_circumstances(wire, heap, known_classes, tracked);

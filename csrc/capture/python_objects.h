@@ -22,6 +22,9 @@ class PythonObjects {
   // Adds the roots and `tracked`, then everything that they own.
   void walk(const std::vector<PyObject*>& tracked, const std::vector<python::Frame*>& ended_frames);
 
+  // Adds the edges out of one vertex.
+  void expand(Id id);
+
   Heap& heap;
   PythonTypes types;
   const OtherThreads others;
@@ -31,7 +34,6 @@ class PythonObjects {
   void add_roots();
   void add_frame(python::Frame* frame);
   void mark_namespace(PyObject* dict);
-  void expand(Id id);
   void expand_object(Id id, PyObject* object);
   void expand_array(Id id, PyObject* array);
   void expand_frame(Id id, python::Frame* frame);

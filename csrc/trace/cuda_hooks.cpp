@@ -24,6 +24,12 @@ void on_event(const cuda::TraceEntry& entry) noexcept {
                         current_activity());
   } else if (entry.action_ == cuda::TraceEntry::FREE_COMPLETED) {
     tracer::freed(address);  // also when off: tags outlive tracing
+  } else if (entry.action_ == cuda::TraceEntry::SEGMENT_ALLOC ||
+             entry.action_ == cuda::TraceEntry::SEGMENT_MAP) {
+    tracer::set_reserved(entry.device_, static_cast<int64_t>(entry.size_), true);
+  } else if (entry.action_ == cuda::TraceEntry::SEGMENT_FREE ||
+             entry.action_ == cuda::TraceEntry::SEGMENT_UNMAP) {
+    tracer::set_reserved(entry.device_, -static_cast<int64_t>(entry.size_), true);
   }
 }
 
@@ -66,6 +72,8 @@ void attach_to_cuda() {
     attached_in = getpid();
   }
   tracer::adopt(cuda_blocks);
+  for (c10::DeviceIndex device = 0; device < c10::cuda::device_count(); ++device)
+    tracer::set_reserved(device, cuda::getDeviceStats(device).reserved_bytes[0].current, false);
 }
 
 std::vector<tracer::OldBlock> cuda_blocks() {
@@ -82,6 +90,16 @@ std::vector<tracer::OldBlock> cuda_blocks() {
   return found;
 }
 
+std::vector<Segment> cuda_segments() {
+  std::vector<Segment> found;
+  if (attached_in != getpid()) return found;
+  for (const auto& each : cuda::snapshot({0, 0}, /*include_traces=*/false).segments)
+    found.push_back({each.device, each.address, static_cast<int64_t>(each.total_size),
+                     static_cast<int64_t>(each.active_size),
+                     each.owner_private_pool_id.first || each.owner_private_pool_id.second});
+  return found;
+}
+
 std::vector<DeviceRoom> cuda_rooms() {
   std::vector<DeviceRoom> rooms;
   if (attached_in != getpid()) return rooms;
@@ -95,7 +113,7 @@ std::vector<DeviceRoom> cuda_rooms() {
     const auto allowed = static_cast<int64_t>(cuda::getMemoryFraction(device) * total);
     rooms.push_back({device, static_cast<int64_t>(total), allocated, reserved,
                      std::min(allowed, reserved + static_cast<int64_t>(free)),
-                     stats.active_bytes[0].current > allocated});
+                     static_cast<int64_t>(free), stats.active_bytes[0].current > allocated});
   }
   return rooms;
 }
@@ -111,6 +129,8 @@ std::vector<tracer::OldBlock> cuda_blocks() {
 }
 
 void attach_to_cuda() { cuda_blocks(); }
+
+std::vector<Segment> cuda_segments() { return {}; }
 
 std::vector<DeviceRoom> cuda_rooms() { return {}; }
 

@@ -17,4 +17,7 @@ inline void (*on_step)(int64_t step) = nullptr;
 // Before the error is raised, with no lock of the allocator's.
 inline void (*on_out_of_memory)(Device device, int64_t size) = nullptr;
 
+// In backward while the event log is on, once a node has let go of much that it saved.
+inline void (*on_large_release)() = nullptr;
+
 }  // namespace graphtrace::listener

@@ -1,6 +1,7 @@
 #include "trace/tags.h"
 
 #include "trace/blocks.h"
+#include "trace/peaks.h"
 
 namespace graphtrace {
 namespace {
@@ -82,6 +83,22 @@ void Tags::write(Wire& wire) const {
       ("backpropagated", &SiteRow::backpropagated)("used", &SiteRow::used)
       ("live_bytes", &SiteRow::live_bytes)("device", &SiteRow::device)("phase", &SiteRow::phase);
   // clang-format on
+}
+
+void Tags::write_peaks(Wire& wire) {
+  struct Row {
+    int32_t site, step;
+    int64_t bytes, reserved;
+    bool was_backpropagated;
+  };
+  std::vector<Row> rows;
+  Locked locked(tracer_lock);
+  for (const peaks::Level& level : peaks::levels)
+    if (level.site)
+      rows.push_back({row_of(level.site.get()), level.step, level.highest, level.reserved_then,
+                      level.was_backpropagated});
+  wire.table("peaks", rows)("site", &Row::site)("step", &Row::step)("bytes", &Row::bytes)(
+      "reserved", &Row::reserved)("was_backpropagated", &Row::was_backpropagated);
 }
 
 void Tags::add_live_sites() {

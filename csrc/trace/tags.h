@@ -54,6 +54,7 @@ class Tags {
   std::optional<BlockRow> block_at(const void* address);
   void tag_nodes(LargeVector<NodeRow>& nodes);
   void add_live_sites();
+  void write_peaks(Wire& wire);
 
   // The strings, frames and sites. Add no string after this.
   void write(Wire& wire) const;

@@ -16,6 +16,7 @@
 #include "trace/listener.h"
 #include "trace/lock.h"
 #include "trace/reads.h"
+#include "trace/saved_only.h"
 
 namespace graphtrace::hooks {
 namespace {
@@ -72,9 +73,11 @@ struct OpenOps {
   size_t count;
 };
 thread_local OpenOps open_ops;
+thread_local SavedOnly saved_only;
 
 std::unique_ptr<at::ObserverContext> on_op_start(const at::RecordFunction& record) {
   if (!tracer::is_on()) return nullptr;
+  event_log::is_on() ? saved_only.poll() : saved_only.clear();
   OpenOps& open = open_ops;
   const OpenOps::Op op{&record, python::own_top_frame()};
   const bool nested = open.count && open.ops[open.count - 1].frame == op.frame;
@@ -94,6 +97,12 @@ const char* dispatched_op() {
   const OpenOps& open = open_ops;
   if (!open.count || open.ops[open.count - 1].frame != python::own_top_frame()) return nullptr;
   return open.ops[open.count - 1].record->name();
+}
+
+// A node lets go of what it saved only after its own end has been reported.
+std::unique_ptr<at::ObserverContext> on_backward_node_start(const at::RecordFunction&) {
+  if (const auto tell = listener::on_large_release; tell && event_log::take_large_release()) tell();
+  return nullptr;
 }
 
 void on_backward_node_end(const at::RecordFunction&, at::ObserverContext*) {
@@ -135,6 +144,7 @@ void save(SavedVariable* self, const at::Tensor& tensor, bool is_output, bool in
                                                           at::sequence_number::peek() - 1);
   event_log::saved(torch_compat::data_of(kept), torch_compat::used_bytes(kept), node,
                    torch_compat::shape_of(kept), torch_compat::dtype_of(kept));
+  saved_only.saved(self->data_);
 }
 
 auto& failed_queues = *new std::vector<std::weak_ptr<ReadyQueue>>;
@@ -232,9 +242,10 @@ void follow_ops(bool enabled) {
 
 void follow_backward(bool enabled) {
   static at::CallbackHandle handle = 0;
+  saved_only.clear();
   if (enabled) redirect("_ZN5torch8autograd13SavedVariableC1ERKN2at6TensorEbb", save, real_save);
   set_callback(handle, enabled,
-               at::RecordFunctionCallback(nullptr, on_backward_node_end)
+               at::RecordFunctionCallback(on_backward_node_start, on_backward_node_end)
                    .scopes({at::RecordScope::BACKWARD_FUNCTION}));
 }
 

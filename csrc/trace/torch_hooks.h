@@ -36,8 +36,17 @@ struct DeviceRoom {
   Device device;
   int64_t total, allocated, reserved;
   int64_t limit;  // what torch may reserve, given its memory fraction and other users of the device
+  int64_t free;
   bool has_blocks_awaiting_stream;
 };
+
+struct Segment {
+  Device device;
+  uint64_t address;
+  int64_t size, allocated;
+  bool in_pool;  // a CUDA graph's, or another private one
+};
+std::vector<Segment> cuda_segments();
 
 // Of the devices that this process uses. Empty until attach_to_cuda() has succeeded.
 std::vector<DeviceRoom> cuda_rooms();

@@ -11,6 +11,7 @@
 #include "trace/deferred_nodes.h"
 #include "trace/event_log.h"
 #include "trace/listener.h"
+#include "trace/peaks.h"
 #include "trace/piles.h"
 
 namespace graphtrace::tracer {
@@ -22,7 +23,7 @@ uint64_t clock = 0, last_run = 0, oldest_run = 0;
 std::atomic<uint64_t> backwards = 0;
 std::atomic<int32_t> step_number = 0;  // restarts with tracing
 uint16_t boundaries = 0;               // does not
-int64_t live = 0, live_on_cpu = 0, floor = 0, peak = 0, lowest_floor = 0;
+int64_t live = 0, floor = 0, peak = 0, lowest_floor = 0;
 int64_t milestone_bytes = 1 << 16;
 uint64_t milestone_backwards = 2;
 
@@ -72,6 +73,7 @@ void give_up(const std::exception& error) {
     if (const uint64_t node = activity.running_node) {
       thread.last_running_node = node;
       if (node > std::exchange(last_run, node)) ++backwards;
+      peaks::on_running(node);
       if (!oldest_run || node < oldest_run) oldest_run = node;
     }
     prefetch(&record_for(thread.last_running_node - 3));  // nodes run newest first
@@ -118,6 +120,7 @@ void give_up(const std::exception& error) {
   const auto passes = static_cast<uint32_t>(backwards.load(std::memory_order_relaxed));
   for (uint64_t node = first; node < first + count; ++node)
     record_for(node) = {node, site, clock, step, passes, backward};
+  peaks::newest_node = first + count - 1;
   prefetch(record_for(first + count).site.get());  // which the next record releases
   prefetch(&record_for(first + count + 6));
 }
@@ -154,7 +157,7 @@ uint64_t claim_node(ThreadState& thread, const Place& place, const Site* site) {
 
 [[gnu::always_inline]] inline void count(const Block& block, int sign) {
   live += sign * block.size;
-  if (block.device == kCpu) live_on_cpu += sign * block.size;
+  peaks::of(block.device).live += sign * block.size;
   peak = std::max(peak, live);
   floor = std::min(floor, live);
   Site* site = block.site.get();
@@ -219,6 +222,8 @@ uint64_t claim_node(ThreadState& thread, const Place& place, const Site* site) {
   block = {site,    size,        activity.backward ? activity.running_node : made,
            ++clock, step_number, device};
   count(block, +1);
+  if (peaks::Level& level = peaks::of(device); level.live > level.highest) [[unlikely]]
+    peaks::note(level, site, step_number);
   if (event_log::is_on() && size) event_log::allocated(address_of(address), block);
   const bool is_pile = piles::has_piled_up(*site, size);
   if (!is_pile && !has_reached_milestone()) return;
@@ -240,12 +245,19 @@ uint64_t claim_node(ThreadState& thread, const Place& place, const Site* site) {
   give_up(error);
 }
 
+void set_reserved(Device device, int64_t bytes, bool is_change) noexcept {
+  Locked locked(tracer_lock);
+  peaks::Level& level = peaks::of(device);
+  level.reserved = bytes + is_change * level.reserved;
+}
+
 void was_read(const void* data, const void* context, bool by_join) noexcept {
   Locked locked(tracer_lock);
   Block* block = blocks.find(address_of(data));
   if (!block && context != data) block = blocks.find(address_of(context));
   if (!block) return;
   block->set_read(clock);
+  if (event_log::is_on()) event_log::was_read(address_of(data));
   if (block->site && !by_join) block->site->used = clock;
 }
 
@@ -302,6 +314,7 @@ void start() {
   Locked locked(tracer_lock);
   step_number = 0;
   floor = peak = lowest_floor = live;
+  peaks::restart();
   points.clear();
   points.reserve(kTimelinePoints);  // or the watcher would see it grow
   samples_per_point = 1;
@@ -324,6 +337,7 @@ Sample sample() {
   Locked locked(tracer_lock);
   ++step_number;
   ++boundaries;
+  if (event_log::is_on()) event_log::stepped();
   return take_sample();
 }
 
@@ -334,7 +348,7 @@ std::vector<Sample> timeline() {
 
 Counters counters() {
   Locked locked(tracer_lock);
-  return {step_number, live, live_on_cpu, clock, backwards};
+  return {step_number, live, peaks::of(kCpu).live, clock, backwards};
 }
 
 uint64_t backward_passes() { return backwards.load(std::memory_order_relaxed); }

@@ -41,6 +41,7 @@ struct Activity {
 // The hooks. They never throw: a fault turns tracing off.
 void allocated(const void* address, int64_t size, Device device, const Activity&) noexcept;
 void freed(const void* address) noexcept;
+void set_reserved(Device device, int64_t bytes, bool is_change) noexcept;
 void was_read(const void* data, const void* context, bool by_join) noexcept;
 bool defer_node(uint64_t sequence) noexcept;  // if it declines, call node_created()
 void node_created(uint64_t node, const Activity&) noexcept;

@@ -118,6 +118,7 @@ std::string status(bool with_lines) {
   if (with_lines) {
     Tags tags;
     tags.add_live_sites();
+    tags.write_peaks(wire);
     tags.write(wire);
     tracer::write(wire, tracer::timeline());
   }

@@ -33,7 +33,15 @@ State* state = new State;
 void write_rooms(Wire& wire, const std::vector<hooks::DeviceRoom>& rooms) {
   using Room = hooks::DeviceRoom;
   wire.table("rooms", rooms)("device", &Room::device)("total", &Room::total)(
-      "allocated", &Room::allocated)("reserved", &Room::reserved)("limit", &Room::limit);
+      "allocated", &Room::allocated)("reserved", &Room::reserved)("limit", &Room::limit)(
+      "free", &Room::free);
+}
+
+void write_segments(Wire& wire) {
+  using hooks::Segment;
+  wire.table("segments", hooks::cuda_segments())("device", &Segment::device)(
+      "address", &Segment::address)("size", &Segment::size)("allocated", &Segment::allocated)(
+      "in_pool", &Segment::in_pool);
 }
 
 void send_heap(const Order& order, const std::vector<int>& sockets, bool list_cuda_blocks) {
@@ -71,15 +79,21 @@ struct Sockets : std::vector<int> {
 
 }  // namespace
 
-void take(const Order& order) {
-  const double started = seconds();
-  const std::vector<hooks::DeviceRoom> rooms = hooks::cuda_rooms();
+std::string opening_of(const Order& order, const std::vector<hooks::DeviceRoom>& rooms) {
   Wire wire;
   facts::write(wire, order.occasion);
   wire.number("has_heap", order.with_heap).number("ending", order.ending);
   wire.number("oldest_run", tracer::take_oldest_run());
   write_rooms(wire, rooms);
-  const std::string opening = wire.end();
+  if (order.occasion == Occasion::kOutOfMemory || order.ending == Ending::kOutOfMemory)
+    write_segments(wire);
+  return wire.end();
+}
+
+void take(const Order& order) {
+  const double started = seconds();
+  const std::vector<hooks::DeviceRoom> rooms = hooks::cuda_rooms();
+  const std::string opening = opening_of(order, rooms);
 
   Sockets sockets;
   for (const links::Link& link : links::all())

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "trace/torch_hooks.h"
 #include "watch/facts.h"
 
 namespace graphtrace::captures {
@@ -37,5 +38,8 @@ struct Latest {
 const Latest& latest();
 
 void reset();
+
+// The message that goes before a heap.
+std::string opening_of(const Order& order, const std::vector<hooks::DeviceRoom>& rooms);
 
 }  // namespace graphtrace::captures

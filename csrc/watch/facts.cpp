@@ -82,7 +82,10 @@ void refresh_identity() {
 
 std::vector<python::Frame*> running_frames() {
   std::vector<python::Frame*> frames;
-  for (python::Frame* frame = python::own_top_frame(); frame; frame = python::caller(frame))
+  PyThreadState* oldest = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
+  while (PyThreadState_Next(oldest)) oldest = PyThreadState_Next(oldest);
+  python::Frame* own = python::own_top_frame();
+  for (auto* frame = own ? own : python::top_frame(oldest); frame; frame = python::caller(frame))
     frames.push_back(frame);
   return frames;
 }
@@ -90,13 +93,13 @@ std::vector<python::Frame*> running_frames() {
 void note_failure(Device device, int64_t size, const std::vector<python::Frame*>& innermost_first) {
   const tracer::Counters now = tracer::counters();
   Facts facts = get();
-  facts.failure = {device, size, now.step, now.clock, seconds(CLOCK_REALTIME), "", 0};
+  Failure& failure = facts.failure;
+  failure = {device, size, now.step, now.clock, seconds(CLOCK_REALTIME), failure.count + 1,
+             {},     {},   {}};
   for (python::Frame* frame : innermost_first) {
-    std::string file = python::utf8(python::code(frame)->co_filename);
-    if (author_of(file) != Author::kUser) continue;
-    facts.failure.file = std::move(file);
-    facts.failure.line = python::line(frame);
-    break;
+    failure.files.push_back(python::utf8(python::code(frame)->co_filename));
+    failure.functions.push_back(python::utf8(python::code(frame)->co_qualname));
+    failure.lines.push_back({python::line(frame), author_of(failure.files.back())});
   }
   set(std::move(facts));
 }
@@ -118,8 +121,11 @@ void write(Wire& wire, Occasion occasion) {
   wire.number("pauses.longest", pauses.longest);
   wire.number("failure.device", failure.device).number("failure.size", failure.size);
   wire.number("failure.step", failure.step).number("failure.clock", failure.clock);
-  wire.number("failure.time", failure.time).text("failure.file", failure.file);
-  wire.number("failure.line", failure.line);
+  wire.number("failure.time", failure.time).number("failure.count", failure.count);
+  wire.texts("failure_stack.file", failure.files)
+      .texts("failure_stack.function", failure.functions);
+  wire.table("failure_stack", failure.lines)("line", &Failure::Line::line)("author",
+                                                                           &Failure::Line::author);
 }
 
 }  // namespace graphtrace::facts

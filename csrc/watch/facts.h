@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "compat/python.h"
+#include "support/authors.h"
 #include "support/wire.h"
 #include "trace/tracer.h"
 
@@ -36,8 +37,13 @@ struct Failure {
   int64_t size = 0, step = 0;
   uint64_t clock = 0;
   double time = 0;
-  std::string file;
-  int line = 0;
+  int64_t count = 0;  // of failures so far
+  struct Line {
+    int32_t line;
+    Author author;
+  };
+  std::vector<Line> lines;  // the stack, innermost first
+  std::vector<std::string> files, functions;
 };
 
 struct Pauses {
@@ -61,6 +67,7 @@ void set(Facts facts);
 // Reads Python's objects, and runs none of its code. Needs the GIL.
 void refresh_identity();
 void note_failure(Device device, int64_t size, const std::vector<python::Frame*>& innermost_first);
+// The calling thread's, or the main thread's if it has none, as CUDA's backward thread does.
 std::vector<python::Frame*> running_frames();
 
 void write(Wire& wire, Occasion occasion);

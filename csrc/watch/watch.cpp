@@ -26,6 +26,7 @@ constexpr int64_t kFirstLook = 8;
 constexpr int64_t kSampledOps = 4000;
 constexpr int64_t kSmallestChildGrowth = 1 << 20;
 constexpr size_t kMostCopies = 3;
+constexpr uint64_t kFailuresCaptured = 3;
 
 struct State {
   pid_t pid = getpid();
@@ -38,7 +39,7 @@ struct State {
   bool is_busy = false, has_rung = false, has_looked = false, last_was_exit = false;
   bool is_one_of_many = false;
   int64_t next_milestone = 1, next_blind_look = kFirstLook, exits_for_progress = 0;
-  int64_t failures = 0, timed_step = 0;
+  int64_t largest_failure = 0, timed_step = 0;
   double timed_at = seconds();
 };
 State* state = new State;
@@ -139,6 +140,9 @@ void attend(bool at_step, bool on_agent) {
     state->next_blind_look = 2 * done;
     want(kMostCopies);
   }
+  // If a later step runs out of memory, this shows which of its inputs has another shape.
+  if (at_step && now.step == known.at_start.step + 1 && now.live > now.live_on_cpu)
+    want(kMostCopies);
   const bool is_stepping = now.step > known.at_start.step && !pile.is_within_step;
   if (state->wanted_among && !at_step && !is_stepping) take_wanted(on_agent);
 }
@@ -194,16 +198,26 @@ void on_frame_exit(const frames::Exit& exit) {
 
 void on_out_of_memory(Device device, int64_t size) {
   // An OpenMP worker must not want the GIL: the thread that waits for it may hold it.
-  if (!is_active || !PyGILState_GetThisThreadState()) return;
+  if (!tracer::is_on() || !PyGILState_GetThisThreadState()) return;
   const PyGILState_STATE gil = PyGILState_Ensure();
+  facts::note_failure(device, size, facts::running_frames());
   guarded([&] {
-    facts::note_failure(device, size, facts::running_frames());
     // A program may catch the error and try again, many times.
-    const auto count = static_cast<uint64_t>(++state->failures);
-    if (count == 1 || (std::has_single_bit(count) && captures::may_take(1)))
-      take({Occasion::kOutOfMemory});
+    const auto count = static_cast<uint64_t>(facts::get().failure.count);
+    const bool is_news = size > state->largest_failure || std::has_single_bit(count);
+    if (count > kFailuresCaptured && !(is_news && captures::may_take(kMostCopies))) return;
+    state->largest_failure = std::max(state->largest_failure, size);
+    take({Occasion::kOutOfMemory});
   });
   PyGILState_Release(gil);
+}
+
+// The hooks miss errors from NumPy, CUDA's libraries, and an allocator that has no hooks.
+void note_failure_if_unseen(Device device, const std::vector<python::Frame*>& frames) {
+  const facts::Failure failure = facts::get().failure;
+  const bool was_seen = failure.time && (failure.device == kCpu) == (device == kCpu) &&
+                        seconds(CLOCK_REALTIME) - failure.time < 60;
+  if (!was_seen) facts::note_failure(device, 0, frames);
 }
 
 bool has_news_at_the_end() {
@@ -286,7 +300,6 @@ void begin_anew_after_fork() {
 void install() {
   listener::on_alarm = on_alarm;
   listener::on_step = on_step;
-  listener::on_out_of_memory = on_out_of_memory;
   frames::install(on_frame_exit);
   endings::install({[] { take_last(Occasion::kEnd, false); },
                     [] { take_last(Occasion::kTerminated, gettid() != getpid()); },
@@ -314,6 +327,14 @@ void attach(links::Link link) {
   start_agent();
 }
 
+void note_failures() { listener::on_out_of_memory = on_out_of_memory; }
+
+std::string describe_failure(Device device, const std::vector<python::Frame*>& frames) {
+  facts::refresh_identity();
+  note_failure_if_unseen(device, frames);
+  return captures::opening_of({Occasion::kOutOfMemory}, hooks::cuda_rooms());
+}
+
 void listen(PyObject* listener) { Py_XSETREF(news_listener, Py_NewRef(listener)); }
 
 void end(const std::string& address, Ending ending, Device device,
@@ -323,11 +344,7 @@ void end(const std::string& address, Ending ending, Device device,
   if (address.empty()) agent::stop_for_good();
   endings::die_if_terminated();
   guarded([&] {
-    const facts::Failure failure = facts::get().failure;
-    // The hooks miss errors from NumPy, CUDA's libraries, and an allocator that has no hooks.
-    const bool was_seen = failure.time && (failure.device == kCpu) == (device == kCpu) &&
-                          seconds(CLOCK_REALTIME) - failure.time < 60;
-    if (ending == Ending::kOutOfMemory && !was_seen) facts::note_failure(device, 0, frames);
+    if (ending == Ending::kOutOfMemory) note_failure_if_unseen(device, frames);
     const bool with_heap = !address.empty() || ending != Ending::kNoError || has_news_at_the_end();
     take({Occasion::kEnd, false, with_heap, ending, frames, address});
   });

@@ -28,4 +28,8 @@ void set_paused(bool paused);
 // Where CUDA's allocator has no hooks, no counter shows growth, and captures follow the steps.
 void set_cuda_note(std::string note);
 
+// These two need no supervisor. The message is a capture's opening, for an error that was caught.
+void note_failures();
+std::string describe_failure(Device device, const std::vector<python::Frame*>& frames);
+
 }  // namespace graphtrace::watch

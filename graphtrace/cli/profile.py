@@ -12,30 +12,36 @@ if TYPE_CHECKING:
     from graphtrace.profiling import ScriptProfiler
     from graphtrace.reports.profile import Profile
 
-HELP = "run a script, and explain the peak memory of one of its steps"
+HELP = "run a script, and explain its highest peak and how to lower it"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--step", type=int, metavar="N", help="only this step, counting from 1")
+    parser.add_argument("--format", choices=("text", "json", "patch"), default="text")
     parser.add_argument(
-        "--step", type=int, default=2, metavar="N", help="counting from 1 (default: %(default)s)"
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="default: standard error, or output for a patch",
     )
-    parser.add_argument("--format", choices=("text", "json"), default="text")
-    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: standard error")
     program.add_arguments(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
-    if arguments.step < 1:
+    if arguments.step is not None and arguments.step < 1:
         arguments.parser.error("steps count from 1")
     profilers: list[ScriptProfiler] = []
     failures: list[GraphtraceError] = []
     path, stderr = arguments.output and arguments.output.absolute(), sys.stderr
 
     def show(profile: "Profile") -> None:
-        is_text = arguments.format == "text"
+        if arguments.format == "patch":
+            output.write(profile.patch.encode(errors="surrogateescape"), path)
+            return
         content = (
             profile.render(not path and wants_colour(stderr))
-            if is_text
+            if arguments.format == "text"
             else json.dumps(profile.to_dict(), indent=1)
         )
         if path:
@@ -51,7 +57,7 @@ def main(arguments: argparse.Namespace) -> int:
         except GraphtraceError as error:
             failures.append(error)
 
-    from graphtrace.runtime import script
+    from graphtrace.runtime import errors, script
 
     chosen = program.chosen(arguments)
     if chosen.is_command:
@@ -62,6 +68,6 @@ def main(arguments: argparse.Namespace) -> int:
             raise failures[0] if failures else GraphtraceError("the program did not import torch")
         profilers[0].finish(error)
     except GraphtraceError:
-        if script.succeeded(error):
+        if not errors.is_failure(error):
             raise
     return script.exit_status(error)

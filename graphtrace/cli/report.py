@@ -14,7 +14,7 @@ HELP = "report on a snapshot, or on a watched job's directory"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", type=Path, metavar="FILE|DIR")
-    output.add_arguments(parser, (*output.FORMATS, "memory-viz"))
+    output.add_arguments(parser, (*output.FORMATS, "memory-viz", "patch"))
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -28,12 +28,18 @@ def main(arguments: argparse.Namespace) -> int:
         if not target and sys.stdout.isatty():
             raise GraphtraceError("the memory-viz format is binary: add -o FILE")
         output.write(memory_viz.render(open_snapshot(path).tables), target)
-    elif path.is_dir():
-        output.write_report(merge.report_on(path), arguments)
+        return 0
+    if path.is_dir():
+        report = merge.report_on(path)
+    elif path.suffix == ".json":
+        report = directory.read_report(path)
     else:
-        report = (
-            directory.read_report(path) if path.suffix == ".json" else open_snapshot(path).report()
-        )
+        report = open_snapshot(path).report()
+    if arguments.format == "patch":
+        from graphtrace.reports import patch
+
+        output.write(patch.render(report, Path.cwd()).encode(errors="surrogateescape"), target)
+    else:
         output.write_report(report, arguments)
     return 0
 

@@ -79,6 +79,7 @@ class Diagnosis:
             by_line=breakdown.by_line(heap.sites, sizes, heap.sources),
             by_module=breakdown.by_module(heap.sites, sizes),
             timeline=heap.moment.timeline,
+            peak=heap.moment.peak,
             notes=list(heap.moment.notes),
         )
 

@@ -14,10 +14,9 @@ from graphtrace.heap import graph
 from graphtrace.model import units
 from graphtrace.model.finding import Explanation
 from graphtrace.model.paths import Link
-from graphtrace.model.places import Place
+from graphtrace.model.places import Frame, Place
 from graphtrace.model.verdict import Reason
 from graphtrace.snapshots.schema import Array, Flag, Kind
-from graphtrace.snapshots.sites import Frame
 from graphtrace.source.statements import Store
 
 EDGES_LOOKED_AT = 64  # at each end of a chain

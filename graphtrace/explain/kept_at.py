@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from graphtrace.advice.reference import Reference
 from graphtrace.model.authors import Author
+from graphtrace.model.places import Frame
 from graphtrace.snapshots.heap import Heap
-from graphtrace.snapshots.sites import Frame, own_frame
+from graphtrace.snapshots.sites import own_frame
 from graphtrace.source.statements import DEFAULTS, IN_PLACE, MADE_BY, Store
 from graphtrace.source.uses import Use
 

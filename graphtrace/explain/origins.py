@@ -5,10 +5,9 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
-from graphtrace.model.places import Origin, Place
+from graphtrace.model.places import Frame, Origin, Place
 from graphtrace.snapshots.heap import Heap
 from graphtrace.snapshots.schema import Array
-from graphtrace.snapshots.sites import Frame
 from graphtrace.source.sources import Sources
 
 MOST_ORIGINS = 10

@@ -14,8 +14,8 @@ from graphtrace.heap.paths import Paths
 from graphtrace.heap.tree import Entry
 from graphtrace.model.authors import Author
 from graphtrace.model.paths import Hop, Link, Path
+from graphtrace.model.places import Frame
 from graphtrace.snapshots.schema import Array, Flag, Kind
-from graphtrace.snapshots.sites import Frame
 from graphtrace.source.uses import Use
 
 # With fewer bytes than this for each node, the nodes are the story.

@@ -186,7 +186,9 @@ class Tree:
         authors = heap.vertices.author[self.entered]
         is_own_frame = is_frame & (authors == Author.OURSELVES)
         root_costs = np.where(is_own_frame, OWN_FRAME_COST, AUTHOR_COSTS[authors]) + 1.0
-        root_costs += is_frame * (1 + np.minimum(np.cumsum(is_frame), 100) / 4)  # outermost first
+        # Outermost first. A library's inner calls mostly have as arguments what an outer one keeps.
+        for_each_frame = np.where(authors == Author.LIBRARY, 1.5, 0.25)
+        root_costs += is_frame * (1 + np.minimum(np.cumsum(is_frame), 100) * for_each_frame)
         root_costs[heap.vertices.kind[self.entered] == Kind.BACKWARD_QUEUE] = ENTRY_COST / 2
         entry_costs = np.where(self.entry == Entry.ROOT, root_costs, self.entry * ENTRY_COST)
         return np.concatenate([costs, entry_costs])

@@ -11,11 +11,14 @@ from IPython.core.error import UsageError
 from IPython.display import display
 
 from graphtrace.errors import GraphtraceError
-from graphtrace.inspection import snapshot
+from graphtrace.growth.ignore import Ignore
+from graphtrace.inspection import Snapshot, snapshot
 from graphtrace.leaks import find_leaks
+from graphtrace.model.settings import ignore_rules
 from graphtrace.profiling import profile
 from graphtrace.reports.finding import Finding
-from graphtrace.runtime import tracing
+from graphtrace.runtime import errors, tracing
+from graphtrace.runtime.capture import capture
 
 
 @dataclass
@@ -75,7 +78,13 @@ class Magic:
         match mode:
             case "":
                 before = snapshot()
-                step()
+                try:
+                    step()
+                except BaseException as error:
+                    if errors.is_out_of_memory(error):
+                        now = Snapshot(capture(error=error))
+                        display(now.compare(before, Ignore(ignore_rules()), error))
+                    raise
                 return snapshot().diff(before)
             case "leaks":
                 return find_leaks(step)

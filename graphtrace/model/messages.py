@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from enum import IntEnum, IntFlag, StrEnum
 
+from graphtrace.model.places import Frame
+
 TOKEN_LENGTH = 32
 ORDERS = "GRAPHTRACE_ORDERS"  # in a supervisor's environment
 
@@ -50,8 +52,8 @@ class Failure:
     step: int
     clock: int
     time: float
-    file: str
-    line: int
+    count: int  # of failures so far
+    stack: tuple[Frame, ...]  # innermost first
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,18 @@ class Room:
     allocated: int
     reserved: int
     limit: int  # what torch may reserve, given its memory fraction and other users of the device
+    free: int
+
+
+@dataclass(frozen=True)
+class Segment:
+    """What the CUDA allocator has taken from the device in one piece."""
+
+    device: str
+    address: int
+    size: int
+    allocated: int
+    in_pool: bool
 
 
 @dataclass(frozen=True)
@@ -93,6 +107,7 @@ class Facts:
     ending: Ending = Ending.UNKNOWN
     oldest_run: int = 0  # the oldest node that backward has run since the last capture
     rooms: dict[str, Room] = field(default_factory=dict)
+    segments: list[Segment] = field(default_factory=list)  # only at a failure
 
 
 @dataclass(frozen=True)

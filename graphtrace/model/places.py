@@ -1,8 +1,20 @@
 """Lines of source, and the memory that they stand for."""
 
+import os
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from graphtrace.model.records import Row
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    author: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line} in {self.function}"
 
 
 @dataclass(eq=False)
@@ -35,3 +47,7 @@ class LineTotal(Place):
 class ModuleTotal(Row):
     module: str
     bytes: int
+
+
+def location(file: str, line: int) -> str:
+    return f"{os.path.basename(file)}:{line}" if file else "no Python stack"

@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import Generic, NamedTuple, TypeVar
 
 from graphtrace.model.finding import FindingRecord
+from graphtrace.model.peak import Part, Peak, Tensors
 from graphtrace.model.places import LineTotal, ModuleTotal, Place
 from graphtrace.model.records import Row
 
@@ -24,8 +25,38 @@ class Sample(NamedTuple):
 class Shortage(StrEnum):
     LEAK = "leak"
     GROWTH = "growth"
+    LEFTOVER = "leftover"
+    MODEL = "model"
     STEP = "step"
     FRAGMENTATION = "fragmentation"
+    OUTSIDE = "outside"
+
+
+@dataclass(eq=False)
+class Card(Row):
+    """How a device's memory was split. `limit` is what torch may reserve."""
+
+    total: int
+    limit: int
+    live: int
+    cached: int
+    fragmented: int  # free, in segments that are partly in use
+    graph_pools: int  # likewise, in private pools
+    outside: int
+    free: int
+
+
+@dataclass(eq=False)
+class Deletion(Place):
+    is_after: bool
+    statement: str
+
+
+@dataclass(eq=False)
+class ShapeChange(Row):
+    path: str
+    before: list[int]
+    now: list[int]
 
 
 @dataclass(eq=False)
@@ -40,6 +71,25 @@ class OutOfMemory(Row):
     paths: list[str] = field(default_factory=list)
     rank: int | None = None
     process: str | None = None
+    library: Place | None = None
+    step: int = 0
+    card: Card | None = None
+    parts: list[Part] = field(default_factory=list)
+    lacking: int = 0  # at least
+    blamed_bytes: int = 0
+    deletions: list[Deletion] = field(default_factory=list)
+    settings: list[str] = field(default_factory=list)  # a trainer's
+    largest: list[Tensors] = field(default_factory=list)
+    earlier_peak: int = 0
+    shape_changes: list[ShapeChange] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Caught(Row):
+    """Out-of-memory errors that did not end the job."""
+
+    count: int
+    largest: OutOfMemory | None
 
 
 @dataclass(eq=False)
@@ -71,7 +121,9 @@ class Summary:
     timeline: list[Sample] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     unwatched: list[str] = field(default_factory=list)
+    peak: Peak | None = None
     out_of_memory: OutOfMemory | None = None
+    caught: Caught | None = None
     processes: list[Process] = field(default_factory=list)
 
 

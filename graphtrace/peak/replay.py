@@ -1,126 +1,165 @@
-"""Replays a step's log into the life of each block."""
+"""Follows the event log as it comes, and keeps only what the highest peak needs."""
 
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
 
-import numpy as np
-
-from graphtrace.heap import graph
-from graphtrace.model.paths import Link
+from graphtrace.model.peak import Category
+from graphtrace.peak.blocks import Block, Cause, Save, Window
+from graphtrace.peak.outlook import Outlook
+from graphtrace.snapshots.decode import device_name
 from graphtrace.snapshots.heap import Heap
-from graphtrace.snapshots.schema import Array, Event, Flag, Kind
-from graphtrace.snapshots.sites import Sites
+from graphtrace.snapshots.schema import Array, Event
+from graphtrace.source.edits import ClearSooner
 
-NEVER = 1 << 62
+LONGEST_WINDOW = 400_000  # events
+COLUMNS = ("kind", "address", "size", "device", "site", "lines", "node", "shape", "dtype")
+ALLOCATED, FREED, SAVED = map(int, (Event.ALLOCATED, Event.FREED, Event.SAVED))
 
 
 @dataclass
-class Log:
-    events: dict[str, Array]
-    devices: dict[int, str]
-    sites: Sites
-    start: int  # where the step begins
+class Device:
+    live: int = 0
+    is_rising: bool = False
+    last: Block | None = None  # the latest allocation
+    peak: int = -1
+    peak_at: int = -1
+    peak_site: int = -1
+    window: Window | None = None  # that the peak is in
+    outlook: Outlook = field(default_factory=Outlook)
 
 
-@dataclass(slots=True, eq=False)
-class Block:
-    size: int
-    device: str
-    site: int = -1
-    has_node: bool = True
-    born: int = -1  # positions in the log
-    died: int = NEVER
-    role: str = ""
-    saved: int = NEVER
-    saver: int = -1  # the site of the first node to save it
-    shape: int = 0
-    dtype: int = 0
-    used: int = 0
-    nodes: tuple[int, ...] = ()
-    released: int = NEVER  # when backward had run all the nodes that saved it
+class Replay:
+    def __init__(self, before: Heap) -> None:
+        self.live: dict[int, Block] = {}
+        self.devices: dict[str, Device] = defaultdict(Device)
+        self.position, self.window = 0, Window(0, 0)
+        self.place: Hashable = ()  # the user's lines that are running
+        self.needed: set[Cause] = set()  # changes that the run has shown to be wrong
+        self.last_step_of_site: dict[int, int] = {}
+        self.has_new_gradients = self.ran_backward = False
+        self._savers: dict[int, list[Save]] = {}
+        buffers = before.buffers
+        columns = (buffers.address, buffers.size, buffers.device)
+        for address, size, device in zip(*(each.tolist() for each in columns), strict=True):
+            block = self.live[address] = Block(size, before.strings[device])
+            self.devices[block.device].live += size
+        self.forget_peaks()
 
+    def forget_peaks(self) -> None:
+        """So that only what comes from now on is explained."""
+        for device in self.devices.values():
+            device.peak = -1
+            device.outlook.forget_moments()
+            self._settle(device)
 
-def replay(log: Log, before: Heap, after: Heap) -> list[Block]:
-    """The blocks that were live at some time in the step."""
-    columns = ("kind", "address", "size", "device", "site", "node", "shape", "dtype")
-    events = list(zip(*(log.events[name].tolist() for name in columns), strict=True))
-    live: dict[int, Block] = {}
-    ended: list[Block] = []
-    ran: dict[int, int] = {}
+    def play(self, events: dict[str, Array]) -> None:
+        live = self.live
+        for kind, address, size, device, site, lines, node, shape, dtype in zip(
+            *(events[name].tolist() for name in COLUMNS), strict=True
+        ):
+            self.position += 1
+            if kind == ALLOCATED:
+                block = Block(size, device_name(device), site, node > 0, self.position)
+                self._allocate(address, block)
+            elif kind == FREED:
+                self._free(address)
+            elif kind != SAVED:
+                self._note(kind, live.get(address), lines, node)
+            elif address in live:
+                self._save(
+                    live[address], Save(self.position, site, shape, dtype, size), lines, node
+                )
+        self._settle_all()
+        if self.position - self.window.start > LONGEST_WINDOW:
+            self._begin_window(self.window.step)
 
-    def play(first: int, end: int) -> None:
-        for at in range(first, end):
-            kind, address, size, device, site, node, shape, dtype = events[at]
-            if kind == Event.ALLOCATED:
-                live[address] = Block(size, log.devices[device], site, bool(node), at)
-            elif kind == Event.RAN:
-                ran[node] = at
-            elif (block := live.get(address)) is None:
-                continue
-            elif kind == Event.FREED:
-                ended.append(live.pop(address))
-                block.died = at
-            elif kind == Event.GRADIENT:
-                block.role = "gradients"
-            else:
-                if block.saved == NEVER or block.saved < log.start <= at:
-                    block.saved, block.saver, block.shape, block.dtype = at, site, shape, dtype
-                    block.nodes, block.used = (), 0
-                block.used += size
-                block.nodes = (*block.nodes[-15:], node)
+    def could_free(self, address: int, causes: Iterable[Cause]) -> None:
+        """From now on, the block would be gone if all these changes were made."""
+        if block := self.live.get(address):
+            self.devices[block.device].outlook.add_way(block, frozenset(causes))
 
-    def give_roles(heap: Heap) -> None:
-        for role, vertices in _roles(heap):
-            for address in heap.buffers.address[heap.buffer_rows(vertices)].tolist():
-                if address in live:
-                    live[address].role = role
+    def blocks_of(self, name: str) -> list[Block]:
+        """Those that lived in the window of this device's peak."""
+        window = self.devices[name].window
+        assert window
+        blocks = (*window.ended, *self.live.values())
+        return [each for each in blocks if each.device == name and each.born <= window.end]
 
-    play(0, log.start)
-    ended.clear()
-    buffers = before.buffers
-    for address, size, device in zip(
-        buffers.address.tolist(), buffers.size.tolist(), buffers.device.tolist(), strict=True
-    ):
-        live.setdefault(address, Block(size, before.strings[device]))
-    give_roles(before)
-    play(log.start, len(events))
-    give_roles(after)
-    blocks = [*ended, *live.values()]
-    for block in blocks:
-        block.released = max((ran.get(node, NEVER) for node in block.nodes), default=NEVER)
-    return blocks
+    def _allocate(self, address: int, block: Block) -> None:
+        if address in self.live:  # its owner freed it behind the allocator's back
+            self._free(address)
+        self.live[address], device = block, self.devices[block.device]
+        block.step = self.last_step_of_site[block.site] = self.window.step
+        device.live += block.size
+        device.is_rising, device.last = True, block
 
+    def _settle(self, device: Device) -> None:
+        """Before anything that lowers memory."""
+        device.is_rising = False
+        device.outlook.note(self.place, device.live)
+        if device.live > device.peak:
+            device.peak, device.window = device.live, self.window
+            device.peak_at = max(device.last.born if device.last else -1, self.window.start)
+            device.peak_site = device.last.site if device.last else -1
 
-def _roles(heap: Heap) -> list[tuple[str, Array]]:
-    """The buffer vertices of each lasting role. A later role overrides an earlier one."""
-    edges = heap.edges
+    def _settle_all(self) -> None:
+        for device in self.devices.values():
+            if device.is_rising:
+                self._settle(device)
 
-    def attribute(owners: Array, name: str) -> Array:
-        named = (edges.link == Link.ATTRIBUTE) & (edges.label == heap.string_id(name))
-        return np.asarray(
-            edges.target[named & within(owners, edges.link == Link.CONTENT)[edges.source]]
-        )
+    def _free(self, address: int) -> None:
+        if not (block := self.live.pop(address, None)):
+            return
+        device = self.devices[block.device]
+        if device.is_rising:
+            self._settle(device)
+        device.live -= block.size
+        device.outlook.remove(block)
+        block.died = self.position
+        self.window.ended.append(block)
+        if device.window and device.window is not self.window and block.born <= device.window.end:
+            device.window.ended.append(block)
+        for node in block.save.nodes if block.save else ():
+            self._savers.pop(node, None)
 
-    def within(vertices: Array, follow: Array) -> Array:
-        return graph.reachable(len(heap), edges.source[follow], edges.target[follow], vertices)
+    def _save(self, block: Block, new: Save, lines: int, node: int) -> None:
+        save = self.window.saves.setdefault(block, new)
+        if save is not new:
+            save.used, save.released = save.used + new.used, new.released
+        elif block.save:  # a graph that is never run would otherwise stay here
+            for old in block.save.nodes:
+                self._savers[old] = [e for e in self._savers.get(old, []) if e is not block.save]
+                if not self._savers[old]:
+                    del self._savers[old]
+        block.save = save
+        save.nodes.add(node)
+        if lines not in save.lines:
+            save.lines |= {lines}
+        self._savers.setdefault(node, []).append(save)
 
-    def buffers(tensors: Array) -> Array:
-        # A wrapper subclass, such as DTensor, has its bytes in a tensor that it refers to.
-        inner = (
-            (edges.link != Link.GRAD_FN)
-            & (edges.label != heap.string_id("grad"))
-            & (edges.link != Link.INNER)
-        )
-        inner &= (edges.link != Link.CLOSURE) & ~heap.has(Flag.MODULE | Flag.OPTIMIZER)[
-            edges.target
-        ]
-        return np.flatnonzero(within(tensors, inner) & (heap.size > 0))
+    def _note(self, kind: int, block: Block | None, lines: int, node: int) -> None:
+        match kind:
+            case Event.STEP:
+                self._begin_window(self.window.step + 1)
+            case Event.RAN if node:
+                self.window.ran_backward = self.ran_backward = True
+                self.needed.add(lines)
+                for save in self._savers.pop(node, ()):
+                    save.nodes.discard(node)
+                    save.released = save.released if save.nodes else self.position
+            case Event.PRINTED:  # a tensor shows its grad_fn
+                self.needed.add(lines)
+                for waiting in self._savers.values():
+                    self.needed.update(*(save.lines for save in waiting))
+            case Event.ONLY_SAVED if block and block.save:
+                self._settle_all()
+                self.devices[block.device].outlook.add_way(block, frozenset(block.save.lines))
+            case Event.GRADIENT | Event.GRADIENT_READ if block:
+                block.role = Category.GRADIENTS
+                self.has_new_gradients |= kind == Event.GRADIENT
+                self.needed.update(c for way in block.ways for c in way if type(c) is ClearSooner)
 
-    optimizers = np.flatnonzero(heap.has(Flag.OPTIMIZER))
-    is_tensor = heap.vertices.kind == Kind.TENSOR
-    optimized = within(attribute(optimizers, "param_groups"), ~is_tensor[edges.source]) & is_tensor
-    parameters = np.flatnonzero(heap.has(Flag.PARAMETER) | optimized)
-    return [
-        ("optimizer_state", buffers(attribute(optimizers, "state"))),
-        ("gradients", buffers(attribute(parameters, "grad"))),
-        ("parameters", buffers(parameters)),
-    ]
+    def _begin_window(self, step: int) -> None:
+        self._settle_all()
+        self.window.end, self.window = self.position, Window(step, self.position)

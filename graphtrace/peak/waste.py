@@ -1,51 +1,95 @@
-"""Saved memory that a step could do without."""
+"""Saved memory that a step could do without, where the change takes a person's judgement."""
 
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable
+
+import numpy as np
 
 from graphtrace.model import units
-from graphtrace.peak.replay import NEVER, Block
-from graphtrace.peak.tables import BlockTables, totals
+from graphtrace.model.peak import Change, Saving, Tensors
+from graphtrace.peak.blocks import NEVER, Block
+from graphtrace.peak.tables import BlockTables
 
 SMALLEST_WASTE = 0.02  # of the peak
 FEWEST_REPEATS = 4
+RANDOM_OPS = ("dropout", "rand", "bernoulli", "normal", "uniform")
+Changes = list[tuple[int, int]]  # at a position, to the bytes that are live
 
 
-def find_waste(tables: BlockTables, saved: list[Block], peak: int) -> list[dict[str, Any]]:
-    found = []
+class Waste:
+    def __init__(self, tables: BlockTables, blocks: list[Block], peak: int) -> None:
+        self._tables, self._blocks, self._peak = tables, blocks, peak
+        self._saves = {b: save for b in blocks if not b.role and (save := tables.save_of(b))}
+        self._new = [b for b in self._saves if b.born > tables.window.start]
 
-    def add(kind: str, row: dict[str, Any], size: int, message: str) -> None:
-        if size >= max(SMALLEST_WASTE * peak, 1):
-            place = {key: row[key] for key in ("file", "line", "code", "count")}
-            found.append({"kind": kind, **place, "bytes": size, "message": message})
+    def find(self) -> list[Saving]:
+        found = [*self._rebuilt(), *self._slices(), *self._unused_graph()]
+        return [each for each in found if each.bytes >= max(SMALLEST_WASTE * self._peak, 1)]
 
-    # With the previous step's, which may still be there at the peak.
-    for row in tables.rows([block for block in saved if not block.has_node and block.born >= 0]):
-        is_random = any(word in (row["op"] or "") + row["code"] for word in ("dropout", "rand"))
-        if row["count"] >= FEWEST_REPEATS and not is_random:
-            each, share = row["bytes"] // row["count"], row["bytes_at_peak"] / peak
+    def _rebuilt(self) -> Iterable[Saving]:
+        # With the previous step's, which may still be there at the peak.
+        plain = (block for block in self._saves if not block.has_node and block.born >= 0)
+        for row, blocks in self._tables.grouped(plain):
+            is_random = any(word in (row.op or "") + row.code for word in RANDOM_OPS)
+            if row.count < FEWEST_REPEATS or is_random or row.library:
+                continue
+            each, share = row.bytes // row.count, row.bytes_at_peak / self._peak
             portion = (
                 f"most of the peak ({share:.0%})" if share > 0.5 else f"{share:.0%} of the peak"
             )
             message = (
-                f"is rebuilt and saved {row['count']} times a step, {units.size(each)} each time: "
+                f"It is rebuilt and saved {row.count} times a step, {units.size(each)} each time: "
                 f"{portion}. It needs no gradient, so if it is the same on each pass, build it "
                 "once, before the loop."
             )
-            add("rebuilt", row, row["bytes"] - each, message)
+            changes = [(-1, each), *(c for block in blocks for c in _gone_from(block, block.born))]
+            yield self._saving(Change.REBUILT, row, row.bytes - each, changes, message)
 
-    slices = [b for b in saved if 2 * b.used < b.size and b.born >= tables.log.start]
-    for row in totals(tables.rows(slices), "file", "line", "code"):
-        whole = units.size(row["bytes"])
-        message = f"is kept whole ({whole}), though only a slice of it is saved. clone() the slice."
-        add("slice", row, row["bytes"], message)
+    def _slices(self) -> Iterable[Saving]:
+        slices = (b for b in self._new if 2 * self._saves[b].used < b.size)
+        for row, blocks in self._by_line(slices):
+            whole = units.size(row.bytes)
+            message = (
+                f"It is kept whole ({whole}), though only a slice is saved. clone() the slice."
+            )
+            changes = [
+                change
+                for block in blocks
+                for save in [self._saves[block]]
+                for change in _gone_from(block, save.at + 1, save.used)
+            ]
+            yield self._saving(Change.SLICE, row, row.bytes, changes, message)
 
-    unused = [b for b in saved if b.released == NEVER and b.born >= tables.log.start]
-    for row in totals(tables.rows(unused), "file", "line", "code")[:1]:
+    def _unused_graph(self) -> Iterable[Saving]:
+        unused = [block for block in self._new if self._saves[block].released == NEVER]
         size = sum(block.size for block in unused)
         message = (
-            f"is the largest part of a graph that saves {units.size(size)} and is never "
-            "backpropagated in this "
-            "step. If no backward() follows, use torch.no_grad()."
+            f"It is the largest part of a graph that saves {units.size(size)} and is never "
+            "backpropagated in this step. If no backward() follows, use torch.no_grad()."
         )
-        add("unused_graph", row, size, message)
-    return found
+        changes = [c for block in unused for c in _gone_from(block, self._saves[block].at + 2)]
+        for row, _ in self._by_line(unused)[:1]:
+            yield self._saving(Change.UNUSED_GRAPH, row, size, changes, message)
+
+    def _by_line(self, blocks: Iterable[Block]) -> list[tuple[Tensors, list[Block]]]:
+        lines: dict[tuple[str, int], list[tuple[Tensors, list[Block]]]] = defaultdict(list)
+        for row, members in self._tables.grouped(blocks):
+            lines[row.file, row.line].append((row, members))
+        for (first, members), *others in lines.values():
+            for row, more in others:
+                first.count, first.bytes = first.count + row.count, first.bytes + row.bytes
+                members += more
+        return sorted((each[0] for each in lines.values()), key=lambda each: -each[0].bytes)
+
+    def _saving(self, kind: Change, row: Tensors, size: int, changes: Changes, text: str) -> Saving:
+        window = self._tables.window
+        changes = changes + [c for b in self._blocks for c in ((b.born, b.size), (b.died, -b.size))]
+        times, sizes = np.array(changes).T
+        times, index = np.unique(np.maximum(times, window.start), return_inverse=True)
+        peak = int(np.cumsum(np.bincount(index, sizes))[times <= window.end].max())
+        return Saving(row.file, row.line, row.code, kind, size, peak, text, row.count)
+
+
+def _gone_from(block: Block, position: int, left: int = 0) -> Changes:
+    size = block.size - left
+    return [(position, -size), (block.died, size)] if position < block.died else []

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from graphtrace.errors import GraphtraceError
 from graphtrace.model import units
-from graphtrace.reports import wording
-from graphtrace.reports.style import location, printable
+from graphtrace.model.places import location
+from graphtrace.reports import peaks, wording
+from graphtrace.reports.style import printable
 from graphtrace.reports.wording import Report
 
 if TYPE_CHECKING:
@@ -42,7 +43,9 @@ def _template(name: str) -> "jinja2.Template":
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    environment.globals.update(wording=wording, location=location, MOST_CARDS=MOST_CARDS)
+    environment.globals.update(
+        wording=wording, peaks=peaks, location=location, MOST_CARDS=MOST_CARDS
+    )
     environment.filters.update(size=units.size, quoted=lambda text: text.split("`"))
     return environment.get_template(name)
 

@@ -1,155 +1,149 @@
-"""One step's peak, as plain data and as text."""
+"""The Profile that users hold."""
 
+import dataclasses
 import html
 from dataclasses import dataclass
 from typing import Any
 
 from graphtrace.model import units
+from graphtrace.model.peak import Saving
+from graphtrace.model.places import location
+from graphtrace.model.records import to_json
+from graphtrace.model.report import OutOfMemory
 from graphtrace.model.table import Table
-from graphtrace.peak.tables import fold_layers
-from graphtrace.reports import wording
+from graphtrace.peak.summary import PeakRecord
+from graphtrace.peak.tables import fold_layers, layers_together, totals
+from graphtrace.reports import peaks, wording
 from graphtrace.reports.finding import Finding
-from graphtrace.reports.style import Page, location
+from graphtrace.reports.style import Page
 
-Rows = list[dict[str, Any]]
 MOST_ROWS = 6
+TOTALS = ("categories", "saved_by_line", "saved_by_module", "saved_by_op", "verdict")
 
 
 @dataclass(repr=False)
-class Profile:
+class Profile(PeakRecord):
     """docs/profile.md describes the fields."""
 
-    device: str
-    peak_bytes: int
-    start_bytes: int
-    end_bytes: int
-    categories: dict[str, int]
-    saved_bytes: int
-    saved_bytes_left: int
-    ran_backward: bool
-    left_in: list[str]
-    saved: Rows
-    saved_by_line: Rows
-    saved_by_module: Rows
-    saved_by_op: Rows
-    temporaries: Rows
-    waste: Rows
-    growing: list[Finding] | None  # None where only one step was seen
+    growing: list[Finding] | None  # None where no two steps were compared
+    is_whole_run: bool
+    out_of_memory: OutOfMemory | None
+    notes: list[str]
 
     def __post_init__(self) -> None:
-        for name in (
-            "saved",
-            "saved_by_line",
-            "saved_by_module",
-            "saved_by_op",
-            "temporaries",
-            "waste",
-        ):
+        for name in ("parts", "saved", "temporaries", "savings", "waste"):
             setattr(self, name, Table(getattr(self, name)))
 
     @property
+    def categories(self) -> dict[str, int]:
+        return {part.category.value: part.bytes for part in self.parts}
+
+    @property
+    def saved_by_line(self) -> Table[dict[str, Any]]:
+        return Table(totals(self.saved, "file", "line", "code"))
+
+    @property
+    def saved_by_module(self) -> Table[dict[str, Any]]:
+        return Table(totals(self.saved, "module"))
+
+    @property
+    def saved_by_op(self) -> Table[dict[str, Any]]:
+        return Table(totals(self.saved, "op"))
+
+    @property
     def verdict(self) -> str:
+        if self.out_of_memory:
+            return "It ran out of memory, so this is the part that ran."
+        leak = "" if self.growing is None else "This is no leak: nothing grows from step to step. "
         if self.growing:
             leaks = wording.listed([each.paths[0] for each in self.growing])
-            leak = f"This looks like a leak: {leaks} grew in two steps running. "
+            leak = f"This looks like a leak: {leaks} grew again in this step. "
             leak += "find_leaks() can confirm it. "
-        else:
-            leak = (
-                "" if self.growing is None else "This is no leak: nothing grows from step to step. "
-            )
+        return leak + self._what_comes_back()
+
+    def _what_comes_back(self) -> str:
         saved, left = units.size(self.saved_bytes), units.size(self.saved_bytes_left)
         if not self.saved_bytes:
-            return leak + "The step saves nothing for backward."
+            return "The step saves nothing for backward."
+        if self.saved_bytes_left * 50 <= self.saved_bytes:
+            when = "after backward" if self.ran_backward else "when the graph is dropped"
+            return f"Memory comes back {when}: the {saved} saved for backward is freed."
+        why = (
+            "Memory does not all come back after backward"
+            if self.ran_backward
+            else "No backward ran"
+        )
         holder = f", held by {wording.listed(self.left_in)}" if self.left_in else ""
-        if self.saved_bytes_left * 50 > self.saved_bytes:
-            why = (
-                "Memory does not all come back after backward"
-                if self.ran_backward
-                else "No backward ran"
-            )
-            return (
-                leak
-                + f"{why}: {left} of the {saved} saved is still there at the step's end{holder}."
-            )
-        when = "after backward" if self.ran_backward else "when the graph is dropped"
-        return leak + f"Memory comes back {when}: the {saved} saved for backward is freed."
+        return f"{why}: {left} of the {saved} saved is still there at the step's end{holder}."
 
     def to_dict(self) -> dict[str, Any]:
+        names = [each.name for each in dataclasses.fields(self) if each.name != "growing"]
         growing = None if self.growing is None else [each.to_dict() for each in self.growing]
-        return {**vars(self), "growing": growing, "verdict": self.verdict}
+        return {name: to_json(getattr(self, name)) for name in (*names, *TOTALS)} | {
+            "growing": growing
+        }
 
     def render(self, colour: bool = False) -> str:
         page = Page(colour)
-        start, end = units.size(self.start_bytes), units.size(self.end_bytes)
-        page.line(
-            (f"Peak of one step: {units.size(self.peak_bytes)} on {self.device}", "title"),
-            f" (from {start} to {end})",
-        )
-        page.paragraph(self.verdict)
-        page.gap()
-        page.table(
-            [
-                [*self._share(size), name.replace("_", " ")]
-                for name, size in self.categories.items()
-            ],
-            (0, 1),
-        )
-        for waste in self.waste:
+        if self.out_of_memory:
+            peaks.write_out_of_memory(page, self.out_of_memory)
+        self._opening(page)
+        for saving in (*self.savings, *self.waste):
+            self._saving(page, saving)
+        if self.patch:
             page.gap()
-            page.line("  ", (location(waste["file"], waste["line"]), "name"), "  ", waste["code"])
-            page.paragraph(waste["message"], indent=4)
-        self._table(
-            page,
-            "Saved for backward in one step, by line",
-            [[*self._size(row), *self._line(row)] for row in self.saved_by_line],
-        )
-        self._table(
-            page,
-            "By module",
-            [
-                [*self._size(row), row["module"] or "(none)"]
-                for row in fold_layers(self.saved_by_module)
-            ],
-        )
-        self._table(
-            page,
-            "By op",
-            [[*self._size(row), row["op"] or "(made earlier)"] for row in self.saved_by_op],
-        )
-        self._table(
-            page,
-            "Temporaries at the peak",
-            [
-                [*self._size(row), location(row["file"], row["line"]), row["op"] or "", row["code"]]
-                for row in self.temporaries
-            ],
-        )
+            how = "`graphtrace profile --format patch`" if self.is_whole_run else "`profile.patch`"
+            size = units.size(self.patched_peak_bytes)
+            page.paragraph(f"{how} gives a patch that lowers the peak to {size}.", 0, "good")
+        saved, by_module = layers_together(self.saved), fold_layers(self.saved_by_module)
+        _table(page, "Saved for backward in one step", list(map(peaks.tensor_row, saved)))
+        _table(page, "By module", [[*_size(row), row["module"] or "(none)"] for row in by_module])
+        _table(page, "By op", [[*_size(r), r["op"] or "(made earlier)"] for r in self.saved_by_op])
+        temporaries = layers_together(self.temporaries)
+        _table(page, "Temporaries at the peak", list(map(peaks.tensor_row, temporaries)))
+        page.gap()
+        for note in self.notes:
+            page.paragraph(f"Note: {note}.", indent=0, style="faint")
         return str(page)
 
-    def _share(self, size: int) -> list[str]:
-        return [units.size(size), f"{size / max(self.peak_bytes, 1):.0%}"]
+    def _opening(self, page: Page) -> None:
+        size = f"{units.size(self.peak_bytes)} on {self.device}"
+        if self.is_whole_run:
+            page.line(
+                (f"Peak of the run: {size}", "title"), f", {peaks.when(self.stage, self.step)}"
+            )
+        else:
+            start, end = units.size(self.start_bytes), units.size(self.end_bytes)
+            page.line((f"Peak of one step: {size}", "title"), f" (from {start} to {end})")
+        if self.at.file:
+            page.line("  ", (peaks.spot(self.at), "name"), "  ", (self.at.library or self.at).code)
+        if self.saved_bytes or self.out_of_memory or not self.is_whole_run:
+            page.paragraph(self.verdict)
+        page.gap()
+        page.table(peaks.part_rows(self.parts), (0, 1))
 
-    @staticmethod
-    def _size(row: dict[str, Any]) -> list[str]:
-        return [units.size(row["bytes"]), f"{row['count']:,} ×"]
-
-    def _line(self, row: dict[str, Any]) -> list[str]:
-        largest = next(
-            each
-            for each in self.saved
-            if (each["file"], each["line"]) == (row["file"], row["line"])
-        )
-        shape = "" if largest["shape"] is None else f"{tuple(largest['shape'])} "
-        return [shape + largest["dtype"], location(row["file"], row["line"]), row["code"]]
-
-    @staticmethod
-    def _table(page: Page, title: str, rows: list[list[str]]) -> None:
-        if rows:
-            page.gap()
-            page.line((title, "title"))
-            page.table(rows[:MOST_ROWS], (0, 1))
+    def _saving(self, page: Page, saving: Saving) -> None:
+        page.gap()
+        page.line("  ", (location(saving.file, saving.line), "name"), "  ", saving.code)
+        size = units.size(saving.peak_bytes)
+        if not saving.is_in_patch:
+            after = f"This step's peak would be about {size}."
+        else:
+            after = f"The peak falls to {size}." if saving.bytes else "This helps with the next."
+        page.paragraph(f"{saving.message} {after}", indent=4)
 
     __str__ = __repr__ = render
 
     def _repr_html_(self) -> str:
         return f"<pre>{html.escape(self.render())}</pre>"
+
+
+def _size(row: dict[str, Any]) -> list[str]:
+    return [units.size(row["bytes"]), f"{row['count']:,} ×"]
+
+
+def _table(page: Page, title: str, rows: list[list[str]]) -> None:
+    if rows:
+        page.gap()
+        page.line((title, "title"))
+        page.table(rows[:MOST_ROWS], (0, 1))

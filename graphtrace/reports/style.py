@@ -20,10 +20,6 @@ def printable(text: str) -> str:
     )
 
 
-def location(file: str, line: int) -> str:
-    return f"{os.path.basename(file)}:{line}" if file else "no Python stack"
-
-
 class Page:
     """Lines of (text, style) pieces."""
 

@@ -2,10 +2,9 @@
 
 from graphtrace.model import units
 from graphtrace.model.finding import FindingRecord as Finding
-from graphtrace.model.places import LineTotal
-from graphtrace.model.report import Shortage
-from graphtrace.reports import wording
-from graphtrace.reports.style import Page, location, printable
+from graphtrace.model.places import LineTotal, location
+from graphtrace.reports import peaks, wording
+from graphtrace.reports.style import Page, printable
 from graphtrace.reports.wording import Report
 
 MOST_LEAKS, MOST_GROWING, MOST_HOLDERS, MOST_LINES = 10, 4, 6, 6
@@ -17,21 +16,25 @@ def render(report: Report, colour: bool = False) -> str:
         page.paragraph(gap, indent=0, style="bad")
     page.gap()
     if report.out_of_memory:
-        title, verdict = wording.out_of_memory(report.out_of_memory)
-        page.line((title, "bad"))
-        page.paragraph(verdict)
-        if report.out_of_memory.verdict == Shortage.STEP:
-            _lines(page, "Largest lines at that moment", report.out_of_memory.lines)
-        page.gap()
+        peaks.write_out_of_memory(page, report.out_of_memory)
     for number, leak in enumerate(report.leaks[:MOST_LEAKS], 1):
         parts = filter(None, [f"Leak {number} of {len(report.leaks)}", wording.where(leak, report)])
         _finding(page, leak, ", ".join(parts) + ": ", "bad")
     page.paragraph(wording.verdict(report), indent=0, style="title")
+    if report.peak and not report.out_of_memory:
+        page.paragraph(peaks.highest(report.peak), indent=0)
+    if report.caught:
+        page.gap()
+        page.paragraph(peaks.caught(report.caught), indent=0, style="title")
+        if report.caught.largest and not report.out_of_memory:
+            peaks.write_out_of_memory(page, report.caught.largest)
+        elif report.caught.largest:
+            page.paragraph(peaks.title(report.caught.largest))
     _growing(page, report)
     _holders(page, report)
     if not report.holders or not all(process.finished for process in report.processes):
         _lines(page, "Live bytes by line", report.by_line)
-    elif not report.leaks and (report.measured is None or report.out_of_memory):
+    elif not report.leaks and report.measured is None:
         page.gap()
         _finding(page, wording.by_size_held(report.holders)[0], "Largest holder: ")
     page.gap()

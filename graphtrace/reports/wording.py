@@ -4,10 +4,9 @@ from typing import Any
 
 from graphtrace.model import units
 from graphtrace.model.finding import FindingRecord as Finding
-from graphtrace.model.places import Place
-from graphtrace.model.report import OutOfMemory, ReportRecord, Shortage
+from graphtrace.model.places import Place, location
+from graphtrace.model.report import ReportRecord
 from graphtrace.model.verdict import Reason, Status
-from graphtrace.reports.style import location
 
 Report = ReportRecord[Any]
 REASONS = {
@@ -165,25 +164,3 @@ def alarm(finding: Finding) -> str:
     """One line, for a job that is still running."""
     why_not = "" if finding.status == Status.LEAK else f" {why(finding)}"
     return f"{headline(finding)}.{why_not}{time_left(finding)}"
-
-
-def out_of_memory(facts: OutOfMemory) -> tuple[str, str]:
-    """A title, and the verdict."""
-    title = f"Out of memory on {facts.device}"
-    if facts.requested:
-        title += f", asking for {units.size(facts.requested)} with {units.size(facts.live)} live"
-    if facts.process or facts.rank is not None:
-        title += f" ({facts.process or f'rank {facts.rank}'})"
-    if place := facts.failed_at:
-        title += f", at {location(place.file, place.line)}"
-    verdicts = {
-        Shortage.LEAK: "a leak. Memory from earlier steps piled up until none was left.",
-        Shortage.GROWTH: f"no leak, but {listed(facts.paths or ['a holder'])} grew until no memory "
-        "was left. Keep less in it, or keep it on another device.",
-        Shortage.STEP: "no leak, but one step that is too big. Try a smaller batch, activation "
-        "checkpointing or mixed precision, starting from its largest lines.",
-        Shortage.FRAGMENTATION: f"fragmentation. The allocator has {units.size(facts.unused)} "
-        "free, but in pieces that are too small. "
-        "Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
-    }
-    return title, f"Verdict: {verdicts[facts.verdict]}"

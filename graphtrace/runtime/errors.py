@@ -37,6 +37,14 @@ def ending_of(error: BaseException | None) -> tuple[Ending, int]:
     return (Ending.NO_ERROR if error is None else Ending.OTHER_ERROR), CPU
 
 
+def is_out_of_memory(error: BaseException | None) -> bool:
+    return ending_of(error)[0] == Ending.OUT_OF_MEMORY
+
+
+def is_failure(error: BaseException | None) -> bool:
+    return error is not None and not (isinstance(error, SystemExit) and error.code in (None, 0))
+
+
 def is_from_signal_handler(error: BaseException) -> bool:
     """Such an error may surface in our code, and is the job's all the same."""
     handlers = (signal.getsignal(number) for number in signal.valid_signals())

@@ -63,10 +63,6 @@ def execute(
     return error
 
 
-def succeeded(error: BaseException | None) -> bool:
-    return error is None or (isinstance(error, SystemExit) and error.code in (None, 0))
-
-
 def exit_status(error: BaseException | None) -> int:
     """Or raises, where only the interpreter can exit in the same way."""
     if isinstance(error, KeyboardInterrupt):

@@ -8,6 +8,7 @@ import numpy as np
 
 from graphtrace.model.report import Sample
 from graphtrace.snapshots.heap import Heap, Moment
+from graphtrace.snapshots.peaks import read_peak
 from graphtrace.snapshots.schema import (
     Array,
     Buffers,
@@ -80,6 +81,7 @@ def note_first_sightings(message: Message, sites: Sites, texts: Texts) -> None:
 def read_heap(message: Message, texts: Texts, notes: list[str]) -> Heap:
     numbers = message.column("inputs.number").tolist()
     cells = {f: f"In[{n}]" for f, n in zip(message.texts("inputs.file"), numbers, strict=True)}
+    texts.cell_names |= cells
     sites = read_sites(message, Names(read_module_paths(message), cells))
     moment = Moment(
         time=message.number("time"),
@@ -103,12 +105,13 @@ def read_heap(message: Message, texts: Texts, notes: list[str]) -> Heap:
             texts.was_read_at_start(file)
         moment.files[name] = file
     # A magic's cell has two files with one number. The one with more lines has the cell's own text.
-    sources = zip(message.texts("cells.file"), message.texts("cells.text"), strict=True)
-    for file, text in sorted(sources, key=lambda each: each[1].count("\n")):
+    inputs = zip(message.texts("cells.file"), message.texts("cells.text"), strict=True)
+    for file, text in sorted(inputs, key=lambda each: each[1].count("\n")):
         texts.add(cells.get(file, file), text)
     note_first_sightings(message, sites, texts)
 
-    vertices = message.table("vertices")
+    sources, vertices = Sources(texts), message.table("vertices")
+    moment.peak = read_peak(message, sites, sources)
     return Heap(
         sites.strings,
         Vertices(**vertices, bound=_bounds(vertices, message.table("bounds"))),
@@ -119,7 +122,7 @@ def read_heap(message: Message, texts: Texts, notes: list[str]) -> Heap:
         sites.frames,
         sites.rows,
         moment,
-        Sources(texts),
+        sources,
     )
 
 

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from graphtrace.model.peak import Peak
 from graphtrace.model.report import Sample
 from graphtrace.snapshots.schema import (
     Array,
@@ -48,6 +49,7 @@ class Moment:
     notes: list[str] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)  # the user's modules, by name
     timeline: list[Sample] = field(default_factory=list)
+    peak: Peak | None = None
 
 
 @dataclass

@@ -57,6 +57,10 @@ class Event(IntEnum):
     SAVED = 2
     RAN = 3
     GRADIENT = 4
+    ONLY_SAVED = 5  # nothing but saved variables refers to the block any more
+    GRADIENT_READ = 6
+    STEP = 7
+    PRINTED = 8  # a tensor
 
 
 @dataclass

@@ -2,21 +2,11 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from graphtrace.model.authors import Author
+from graphtrace.model.places import Frame
 from graphtrace.model.records import Record
 from graphtrace.snapshots.schema import PHASES, SEQUENCE_BITS, Frames, SiteRows
-
-
-class Frame(NamedTuple):
-    file: str
-    line: int
-    function: str
-    author: int
-
-    def __str__(self) -> str:
-        return f"{self.file}:{self.line} in {self.function}"
 
 
 @dataclass(frozen=True)

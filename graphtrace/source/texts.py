@@ -14,6 +14,7 @@ _BYTECODE_HEADER = struct.Struct("<4sIII")
 class Texts:
     def __init__(self, process_started: float) -> None:
         self._started = process_started + CLOCK_SLACK
+        self.cell_names: dict[str, str] = {}  # such as In[2], by file
         self._texts: dict[str, str] = {}
         self._loaded_by: dict[str, float] = {}  # a time by which the process had read the file
 

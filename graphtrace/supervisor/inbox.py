@@ -16,25 +16,18 @@ from graphtrace.model import processes
 from graphtrace.model.messages import (
     TOKEN_LENGTH,
     Contact,
-    Ending,
     Facts,
-    Failure,
-    Identity,
     Letter,
     News,
     Occasion,
-    Pauses,
-    Room,
     Topic,
     Wish,
 )
 from graphtrace.model.records import from_json, to_json
-from graphtrace.snapshots.decode import device_name
+from graphtrace.snapshots.facts import read_facts
 from graphtrace.snapshots.wire import Message
 
 SECONDS_FOR_OPENING, SECONDS_FOR_HEAP = 2, 900
-PLAIN_FACTS = ["time", "step", "live", "live_on_cpu", "floor", "clock", "backward_passes"]
-PLAIN_FACTS += ["modules", "inherited_clock", "is_forked", "has_heap", "oldest_run"]
 
 
 @dataclass
@@ -130,38 +123,3 @@ def _read_heap(connection: socket.socket, stream: IO[bytes], heap: Future[Messag
         connection.settimeout(SECONDS_FOR_HEAP)
         message = Message(stream)
     heap.set_result(message)
-
-
-def read_facts(message: Message) -> Facts:
-    number = message.number
-    variables = (each.partition("=") for each in message.texts("identity.variables"))
-    rooms = message.table("rooms")
-    return Facts(
-        occasion=Occasion(number("occasion")),
-        **{name: number(name) for name in PLAIN_FACTS if name in message},
-        cuda_note=message.text("cuda_note"),
-        fault=message.text("fault"),
-        identity=Identity(
-            {name: value for name, _, value in variables},
-            message.text("identity.name"),
-            *(number(f"identity.{name}") for name in ("rank", "world_size", "worker")),
-        ),
-        pauses=Pauses(*(number(f"pauses.{name}") for name in ("count", "seconds", "longest"))),
-        failure=Failure(
-            device=device_name(number("failure.device")),
-            file=message.text("failure.file"),
-            **{
-                name: number(f"failure.{name}")
-                for name in ("size", "step", "clock", "time", "line")
-            },
-        )
-        if number("failure.time")
-        else None,
-        ending=Ending(number("ending")) if "ending" in message else Ending.UNKNOWN,
-        rooms={
-            device_name(device): Room(
-                **{name: rooms[name].item(at) for name in rooms if name != "device"}
-            )
-            for at, device in enumerate(rooms["device"].tolist() if rooms else [])
-        },
-    )

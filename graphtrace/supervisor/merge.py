@@ -8,8 +8,9 @@ from typing import NamedTuple
 from graphtrace.errors import FileFormatError, GraphtraceError
 from graphtrace.model import units
 from graphtrace.model.finding import size_order
+from graphtrace.model.peak import peak_order
 from graphtrace.model.places import LineTotal, ModuleTotal
-from graphtrace.model.report import Process
+from graphtrace.model.report import Caught, Process
 from graphtrace.model.table import Table
 from graphtrace.reports.finding import Finding
 from graphtrace.reports.report import LISTS, Report
@@ -89,6 +90,12 @@ def merged(parts: list[Part], notes: list[str]) -> Report:
             lines.setdefault(key, replace(line, bytes=0)).bytes += line.bytes
         whole.processes.append(_process(status, dict(newest.live_bytes), len(report.leaks)))
 
+    peaks = filter(None, (part.status.peak or part.report.peak for part in parts))
+    whole.peak = max(peaks, key=lambda each: peak_order(each.device, each.bytes), default=None)
+    if caught := [part.report.caught for part in parts if part.report.caught]:
+        explained = filter(None, (each.largest for each in caught))
+        largest = max(explained, key=lambda each: each.requested, default=None)
+        whole.caught = Caught(sum(each.count for each in caught), largest)
     whole.live_bytes = dict(live)
     whole.by_line = sorted(lines.values(), key=lambda line: -line.bytes)
     whole.by_module = [ModuleTotal(*each) for each in modules.most_common()]

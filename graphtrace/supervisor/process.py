@@ -15,32 +15,36 @@ from graphtrace.model.authors import Author
 from graphtrace.model.evidence import Setting
 from graphtrace.model.finding import FindingRecord
 from graphtrace.model.messages import Ending, Facts, Occasion, Orders
-from graphtrace.model.report import OutOfMemory, ReportRecord, Sample
+from graphtrace.model.peak import Peak, peak_order
+from graphtrace.model.report import Caught, OutOfMemory, ReportRecord, Sample
 from graphtrace.model.verdict import Reason, Status
+from graphtrace.peak import shortage
+from graphtrace.peak.scene import Shapes, input_shapes
 from graphtrace.reports.report import Report
 from graphtrace.snapshots import decode
 from graphtrace.snapshots.heap import Heap
+from graphtrace.snapshots.peaks import read_peak
 from graphtrace.snapshots.wire import Message
 from graphtrace.source.sources import Sources
 from graphtrace.source.texts import Texts
-from graphtrace.supervisor import descendants, machine, merge, out_of_memory
+from graphtrace.supervisor import descendants, machine, merge
 from graphtrace.supervisor.directory import ProcessStatus
 from graphtrace.supervisor.identity import role_of
 from graphtrace.supervisor.pace import Pace, Suspicion
 
-HOLDERS_IN_FILES = 20
+HOLDERS_IN_FILES, MOST_SHAPES = 20, 1000
 LINES_IN_STATUS, POINTS_IN_STATUS, RECENT_POINTS = 40, 128, 16
 SECONDS_FROM_FAILURE_TO_END, FEW_ALLOCATIONS = 10, 64
 LAST_OCCASIONS = (Occasion.END, Occasion.TERMINATED)
 
 
-@dataclass
+@dataclass(eq=False)
 class View:
     """What one capture showed, without the capture."""
 
     report: ReportRecord[FindingRecord]
     live: int
-    failed_at: float = 0.0  # the time of the failed allocation that it explains
+    failure: int = 0  # which failed allocation it explains, counting from 1
     shortage: OutOfMemory | None = None
 
 
@@ -59,6 +63,8 @@ class Watched:
         self._latest: View | None = None
         self._fullest: View | None = None
         self._at_failure: View | None = None
+        self._at_largest_failures: list[View] = []  # two, since the largest may be the fatal one
+        self._shapes: Shapes = {}
         self.status = ProcessStatus(
             *(0, 1, socket.gethostname(), pid, "", "", processes.pid_namespace()),
             started=first.time,
@@ -107,6 +113,12 @@ class Watched:
         sizes = sites.rows.live_bytes
         status.by_line = breakdown.by_line(sites, sizes, Sources(self._texts), LINES_IN_STATUS)
         self._set_timeline(decode.read_timeline(message))
+        self._set_peak(read_peak(message, sites, Sources(self._texts)))
+
+    def _set_peak(self, peak: Peak | None) -> None:
+        """A capture may be judged after a later status has come."""
+        known = filter(None, (peak, self.status.peak))
+        self.status.peak = max(known, key=lambda p: peak_order(p.device, p.bytes), default=None)
 
     def _set_timeline(self, timeline: list[Sample]) -> None:
         self.status.timeline = timeline[:: -max(1, len(timeline) // POINTS_IN_STATUS)][::-1]
@@ -135,20 +147,31 @@ class Watched:
         for holder in view.report.holders:
             _ = holder.explanation  # now, or it would keep its whole capture alive
         self._set_timeline(heap.moment.timeline)
-        failure = facts.failure
-        if (
-            failure
-            and failure.time != (self._at_failure or view).failed_at
-            and (facts.occasion == Occasion.OUT_OF_MEMORY or self._has_died_of_failure(True))
-        ):
-            room = facts.rooms.get(failure.device)
-            view.shortage = out_of_memory.explain(heap, failure, room, present)
-            view.failed_at, self._at_failure = failure.time, view
+        self._set_peak(heap.moment.peak)
+        self._note_failure(now, facts, view, present)
+        # An error that the job goes on from says nothing of how it usually is.
+        if facts.occasion == Occasion.OUT_OF_MEMORY:
+            return heap
+        if self._at_failure not in (None, view) and self._has_died_of_failure(False):
+            return None
         # Memory goes with a function's locals, and the report is about the job while it ran.
         if self._fullest and self._fullest.live > 2 * view.live and facts.occasion != Occasion.DUMP:
             return None
         self._fullest = view
         return heap
+
+    def _note_failure(self, now: Diagnosis, facts: Facts, view: View, tracks: list[Track]) -> None:
+        failure = facts.failure
+        if not failure or not (
+            facts.occasion == Occasion.OUT_OF_MEMORY or self._has_died_of_failure(True)
+        ):
+            self._shapes |= input_shapes(now) if len(self._shapes) < MOST_SHAPES else {}
+        elif failure.count != (self._at_failure or view).failure:
+            view.shortage = shortage.explain(now, facts, shortage.Past(tracks, self._shapes))
+            view.failure, self._at_failure = failure.count, view
+            self._at_largest_failures.append(view)
+            self._at_largest_failures.sort(key=lambda e: -e.shortage.requested if e.shortage else 0)
+            del self._at_largest_failures[2:]
 
     def _seconds_left(self, track: Track, heap: Heap, facts: Facts) -> float | None:
         if track.device == "cpu":
@@ -180,14 +203,16 @@ class Watched:
         )
 
     def report(self) -> Report:
-        view, failed = self._fullest, self._at_failure
-        if failed and self._has_died_of_failure(self.has_failed):
-            view = failed
-        else:
-            failed = None
+        count = self.facts.failure.count if self.facts.failure else 0
+        is_fatal, failed = self._has_died_of_failure(self.has_failed), self._at_failure
+        failed = failed if is_fatal and failed and failed.failure == count else None
+        view = failed or self._fullest or self._latest
         record = self.history.with_verdicts(view.report if view else ReportRecord())
         record.timeline = []  # the status has it
         record.unwatched = [f"{self.status.label}, since {self.gap}"] if self.gap else []
+        if caught := count - is_fatal:
+            largest = (e.shortage for e in self._at_largest_failures if e.failure <= caught)
+            record.caught = Caught(caught, next(largest, None))
         if failed:
             record.out_of_memory = failed.shortage
             record.leaks = [replace(each, seconds_left=None) for each in record.leaks]

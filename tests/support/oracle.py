@@ -12,8 +12,9 @@ def bytes_by_op(step, deep):
         step()  # so that the measured call runs on the caches
         extension().start_log()
         step()
-        message = Message.of(extension().stop_log())
-    sites, events, totals = sites_of(message), message.table("events"), Counter()
+        message, names = Message.of(extension().drain_log()), Message.of(extension().log_names())
+        extension().stop_log()
+    sites, events, totals = sites_of(names), message.table("events"), Counter()
     allocated = events["kind"] == Event.ALLOCATED
     for site, size in zip(events["site"][allocated], events["size"][allocated], strict=True):
         totals[sites.op(site)] += int(size)
