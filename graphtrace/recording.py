@@ -97,7 +97,7 @@ class Recording:
         is_higher = peak > max(SMALLEST_CAPTURED_PEAK, RISE_BETWEEN_CAPTURES * self._captured_peak)
         is_main = threading.current_thread() is threading.main_thread()
         has_first_state = self._replay.window.step > 0 and not self._has_seen_a_step
-        if (is_higher or has_first_state) and is_main and self._seconds_capturing < allowed:
+        if is_main and (has_first_state or (is_higher and self._seconds_capturing < allowed)):
             self._captured_peak, self._has_seen_a_step = peak, self._replay.window.step > 0
             self._learn(is_near_peak=True)
             self._seconds_capturing += time.monotonic() - started

@@ -12,7 +12,7 @@ namespace graphtrace {
 struct Request {
   OtherThreads others{};
   std::vector<tracer::OldBlock> cuda_blocks{};
-  std::vector<python::Frame*> ended_frames{};  // roots, as if they were still running
+  std::vector<python::Frame*> ended_frames{};  // innermost first; roots, as if still running
   PyObject* subject = nullptr;                 // kept even if it leads to no tensor
 };
 

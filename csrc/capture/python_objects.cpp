@@ -43,7 +43,7 @@ void PythonObjects::walk(const std::vector<PyObject*>& tracked,
   heap.vertices.reserve(tracked.size() * 3);
   heap.edges.reserve(tracked.size() * 3);
   add_roots();
-  for (python::Frame* frame : ended_frames) add_frame(frame);
+  for (python::Frame* frame : ended_frames | std::views::reverse) add_frame(frame);
   for_each_prefetched(heap.ids, tracked, [&](PyObject* object) { vertex(object); });
   python::for_each_tracked(/*frozen=*/true, [&](PyObject* object) {
     if (const Id id = vertex(object); id != kNone) heap.vertices[id].flags |= kFrozen;

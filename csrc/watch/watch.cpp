@@ -142,7 +142,7 @@ void attend(bool at_step, bool on_agent) {
   }
   // If a later step runs out of memory, this shows which of its inputs has another shape.
   if (at_step && now.step == known.at_start.step + 1 && now.live > now.live_on_cpu)
-    want(kMostCopies);
+    want(2 * kMostCopies);
   const bool is_stepping = now.step > known.at_start.step && !pile.is_within_step;
   if (state->wanted_among && !at_step && !is_stepping) take_wanted(on_agent);
 }

@@ -139,14 +139,15 @@ def graphs_pile_up(case: Case) -> Advice | None:
 
 def computed_with_gradients_on(case: Case) -> Advice | None:
     """detach() would come too late: the call that makes the value needs the memory."""
-    if case.reason != Reason.GRAPHS_UNUSED or case.piles:
+    if case.reason != Reason.GRAPHS_UNUSED or case.piles or not (store := case.store):
         return None
-    statement = case.store.statement if case.store else "\n"
+    if store.how != "assign" or store.reads_itself or not isinstance(case.value, ast.Call):
+        return None
     return Advice(
         f"{case.name} keeps the graphs of many passes, and all that they saved for backward.",
         "compute it under torch.no_grad().",
         f"Gradients stay the same, unless you call backward() through {case.name}.",
-        None if "\n" in statement else f"with torch.no_grad(): {statement}",
+        None if "\n" in store.statement else f"with torch.no_grad(): {store.statement}",
     )
 
 
@@ -168,9 +169,9 @@ RULES = (
     sliding_window,
     optimised_by_hand,
     running_total,
+    computed_with_gradients_on,
     carried_state,
     graphs_outlive_backward,
     graphs_pile_up,
-    computed_with_gradients_on,
     one_graph,
 )

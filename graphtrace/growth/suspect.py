@@ -183,21 +183,29 @@ class Suspect:
 
     @cached_property
     def _is_rebuilt(self) -> bool:
-        """One tensor that torch.cat makes anew, and larger, in each pass."""
+        """It is made anew, and larger, in each pass: by torch.cat, or by copying every item."""
         made, sites = self._buffers, self.heap.sites
         if self.subject.kind == "graph" or not len(made) or len(self.readings) < 2:
             return False
         is_one = not self.subject.piles or self.readings[-1].items <= self.readings[0].items
         store = self.subject.kept and self.subject.kept.store
         return (
-            is_one
-            and sites.op(made.main_site) in JOINING_OPS
-            and (not store or store.reads_itself)
+            (is_one and sites.op(made.main_site) in JOINING_OPS or self._is_copied)
+            and (not store or store.reads_itself or self._is_copied)
             and all(before.bytes <= now.bytes for before, now in pairwise(self.readings))
             and self.readings[0].bytes < self.readings[-1].bytes
             and bool(sites.rows.shrank[made.main_site] <= self.clocks[0])
             and (bool(store) or len(self.readings) > 2)
         )
+
+    @property
+    def _is_copied(self) -> bool:
+        """As torchmetrics copies a metric's states in forward()."""
+        gains = [now.items - before.items for before, now in pairwise(self.readings)]
+        is_all_new = 8 * np.count_nonzero(self._buffers.clock > self.clocks[-2]) > 7 * len(
+            self._buffers
+        )
+        return len(gains) > 1 and min(gains) > 0 and bool(is_all_new)
 
     def _data(self) -> Data | None:
         subject, made = self.subject, self._buffers
@@ -224,7 +232,8 @@ class Suspect:
         ranks, share_then = births.reads_of(subject)
         is_read = len(graph.distinct(ranks[share_then >= 1 / 8])) >= 2
         if self._is_rebuilt:
-            is_read = bool(self.heap.site_rows.used[made.main_site] >= self.clocks[0])
+            was_used = self.heap.site_rows.used[made.main_site] >= self.clocks[0]
+            is_read = bool(was_used) and not self._is_copied
         # No op sees what is read through NumPy, so there the source has the last word.
         is_unseen = not len(made) or subject.holds_arrays
         was_all_read = 8 * np.count_nonzero(share_then >= 1) >= 3 * len(subject.buffers)

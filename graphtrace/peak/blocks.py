@@ -1,4 +1,4 @@
-"""The life of a block, and of the stretch of a run that it falls in. Times are positions in the log."""
+"""The life of a block, and the stretch of a run that it is in. Times are positions in the log."""
 
 from dataclasses import dataclass, field
 

@@ -17,7 +17,7 @@ from graphtrace.model.places import location
 from graphtrace.snapshots.heap import Heap
 from graphtrace.snapshots.peaks import is_loading
 from graphtrace.snapshots.schema import Array, Flag, Kind
-from graphtrace.snapshots.sites import Sites
+from graphtrace.snapshots.sites import Sites, own_frame
 
 MOST_PINS = 4
 GATHERING = ("all_gather", "unshard", "alloc_storage")
@@ -49,7 +49,8 @@ def parts_of(usages: Iterable[Usage], sites: Sites) -> list[Part]:
     for usage in usages:
         alike[usage._replace(size=0)] += usage.size
     for usage, size in alike.items():
-        origin = sites.origin(usage.site)
+        stack = sites.origin_stack(usage.site)
+        origin = next((f for f in stack if f.author <= Author.LIBRARY), None) or own_frame(stack)
         line = location(origin.file, origin.line) if origin else ""
         pins[_category(usage, sites)][usage.pin or line] += size
     return [

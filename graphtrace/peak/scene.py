@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from graphtrace.explain.diagnosis import Diagnosis
+from graphtrace.growth.suspect import JOINING_OPS
+from graphtrace.heap.holdings import Holding
 from graphtrace.model.authors import Author
 from graphtrace.model.messages import Failure, Segment
 from graphtrace.model.paths import Link
@@ -87,7 +89,7 @@ class Scene:
         return np.asarray(edges[is_named])
 
     def pinning(self, segments: list[Segment]) -> list[str]:
-        """The holders of what lies in mostly empty segments, by how much of those they stand for."""
+        """The holders of what lies in mostly empty segments, by their share of those."""
         segments = sorted(segments, key=lambda each: each.address)
         starts, buffers = [each.address for each in segments], self.heap.buffers
         wasted = Counter[str]()
@@ -96,6 +98,17 @@ class Scene:
             if pin and self.on_device[row] and 0 < 2 * segment.allocated < segment.size:
                 wasted[pin] += int(buffers.size[row]) * segment.size // segment.allocated
         return [path for path, size in wasted.most_common(4) if 50 * size > wasted.total()]
+
+    def rebuilt(self, request: int) -> Holding | None:
+        """The holder of a tensor that the failing torch.cat was to make anew, and larger."""
+        buffers, sites = self.heap.buffers, self.heap.sites
+        is_like = self.on_device & (buffers.size < request) & (2 * buffers.size >= request)
+        for row in np.flatnonzero(is_like & (buffers.site >= 0)).tolist():
+            site = buffers.site.item(row)
+            if sites.op(site) in JOINING_OPS and sites.stack(site)[:1] == self.stack[:1]:
+                holdings = self.diagnosis.holdings.all
+                return next(each for each in holdings if buffers.vertex[row] in each.vertices)
+        return None
 
     def cuda_graphs(self) -> list[str]:
         """The paths to CUDAGraph objects, if there are many."""

@@ -11,6 +11,7 @@ from graphtrace.growth.history import Track
 from graphtrace.growth.judge import judge
 from graphtrace.model.evidence import Fate
 from graphtrace.model.messages import Facts
+from graphtrace.model.paths import Path
 from graphtrace.model.peak import Category
 from graphtrace.model.places import Place
 from graphtrace.model.report import Card, Deletion, OutOfMemory, ShapeChange, Shortage
@@ -68,7 +69,7 @@ class _Inquiry:
         self.sizes = {part.category: part.bytes for part in self.found.parts}
         self.needed = (card.live if card else live) + self.failure.size
         self.lacking = max(self.needed - card.limit, 0) if card else 0
-        self.growing = list[Track]()
+        self.growing = list[Path]()
 
     def explain(self) -> OutOfMemory:
         causes: list[tuple[Shortage, Callable[[], bool]]] = [
@@ -76,6 +77,7 @@ class _Inquiry:
             (Shortage.GROWTH, self._is_graph_pools),
             (Shortage.FRAGMENTATION, self._is_plainly_fragmented),
             (Shortage.LEAK, lambda: self._has_grown(Status.LEAK)),
+            (Shortage.GROWTH, self._is_rebuilt),
             (Shortage.MODEL, self._is_the_model),
             (Shortage.GROWTH, lambda: self._has_grown(Status.GROWING)),
             (Shortage.LEFTOVER, self._is_left_over),
@@ -85,8 +87,9 @@ class _Inquiry:
         found = self.found
         found.verdict = next(verdict for verdict, is_so in causes if is_so())
         found.lacking = self.lacking
-        shapes = [shape for track in self.growing for shape in track.shapes]
-        found.settings = libraries.settings_for(Trouble(found.verdict, self.scene.stack, shapes))
+        found.settings = libraries.settings_for(
+            Trouble(found.verdict, self.scene.stack, self.growing)
+        )
         return found
 
     def _is_outside(self) -> bool:
@@ -107,17 +110,18 @@ class _Inquiry:
         return bool(self.found.paths)
 
     def _is_plainly_fragmented(self) -> bool:
-        """A tensor that is rebuilt ever larger fragments memory too, but its growth is the cause."""
-        place = self.found.failed_at
-        grows_here = place and any(
-            (origin.file, origin.line) == (place.file, place.line)
-            for track in self.past.tracks
-            if track.is_present and track.status != Status.HOLDER
-            for origin in track.explanation.origins[:1]
-            if origin.bytes >= BLAMED_SHARE * self.found.live
-        )
         is_roomy = self.card and self.needed <= ROOMY_SHARE * self.card.limit
-        return bool(is_roomy and not grows_here and self._is_fragmented())
+        return bool(is_roomy and not self._is_rebuilt() and self._is_fragmented())
+
+    def _is_rebuilt(self) -> bool:
+        """That fragments memory too, but its growth is the cause."""
+        holding = self.scene.rebuilt(self.failure.size)
+        held = self.scene.bytes_of(holding.vertices) if holding else 0
+        if not holding or held < BLAMED_SHARE * self.found.live:
+            return False
+        self.growing = holding.shapes
+        self.found.paths, self.found.blamed_bytes = holding.paths[:1], held
+        return True
 
     def _is_fragmented(self) -> bool:
         card = self.card
@@ -130,7 +134,7 @@ class _Inquiry:
         return True
 
     def _has_grown(self, status: Status) -> bool:
-        self.growing = [
+        tracks = [
             each
             for each in self.past.tracks
             if each.is_present
@@ -138,13 +142,13 @@ class _Inquiry:
             and (why := judge(replace(each.evidence, fate=Fate.LAST_SEEN))).status == status
             and why not in (Reason.AWAITS_BACKWARD, Reason.GREW_ONCE)
         ]
-        held = sum(each.finding.held_bytes for each in self.growing)
+        held = sum(each.finding.held_bytes for each in tracks)
         if held < max(
             BLAMED_SHARE * self.found.live, self.lacking if self.card else self.failure.size, 1
         ):
-            self.growing = []
             return False
-        self.found.paths, self.found.blamed_bytes = [e.finding.paths[0] for e in self.growing], held
+        self.growing = [shape for track in tracks for shape in track.shapes]
+        self.found.paths, self.found.blamed_bytes = [e.finding.paths[0] for e in tracks], held
         return True
 
     def _is_the_model(self) -> bool:

@@ -1,4 +1,4 @@
-"""Puts a replay's highest peak together: where it is, what it is made of, and what would lower it."""
+"""A replay's highest peak: where it is, what it is made of, and what would lower it."""
 
 from dataclasses import dataclass
 
@@ -158,7 +158,7 @@ def _usage(block: Block, tables: BlockTables, replay: Replay) -> Usage:
     return Usage(
         block.size,
         block.site,
-        block.pin or ", ".join(dead),
+        block.pin or " and ".join(f"{name} (dead)" for name in dead[:2]),
         block.role,
         # An op allocates its result a moment before its node saves it.
         is_saved=bool(save and tables.peak_at < save.released),

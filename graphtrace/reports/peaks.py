@@ -18,7 +18,7 @@ def when(stage: Stage, step: int) -> str:
 
 
 def where(place: Place, module: str | None, library: Place | None) -> str:
-    inner = [f"in {'its layers' if module == '*' else module}"] * bool(module)
+    inner = [f"in {'layer ' * (module[0] in '*0123456789')}{module}"] if module else []
     inner += [f"at {location(library.file, library.line)}"] if library else []
     return location(place.file, place.line) + f" ({', '.join(inner)})" * bool(inner)
 

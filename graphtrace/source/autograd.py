@@ -64,7 +64,7 @@ class Autograd:
         return not is_definition and not is_text and not self._reaches(statement, USES_GRADIENTS)
 
     def _reaches(self, node: ast.AST, pattern: re.Pattern[str]) -> bool:
-        """Whether it, or a function of this file that it names, has an attribute or call like this."""
+        """Whether it, or a function of this file that it names, has such an attribute or call."""
         pending = [node]
         for each in pending:
             parts = [

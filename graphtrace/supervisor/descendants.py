@@ -2,10 +2,11 @@
 
 import os
 import shlex
+import time
 
 from graphtrace.model import processes
 
-LONGEST_COMMAND = 80
+LONGEST_COMMAND, SECONDS_TO_EXEC = 80, 0.5
 
 
 def command_of(pid: int) -> str:
@@ -20,6 +21,7 @@ class Descendants:
         self._is_ours = {job: True}  # for each live process of the machine
         self._accounted = set[int]()
         self._unwatched: dict[int, str] = {}
+        self._first_seen: dict[int, float] = {}  # with torch and without us
 
     def account_for(self, pid: int) -> None:
         self._accounted.add(pid)
@@ -33,6 +35,8 @@ class Descendants:
     def scan(self) -> None:
         live = {int(name) for name in os.listdir("/proc") if name.isdigit()}
         self._accounted &= live
+        self._first_seen = {pid: at for pid, at in self._first_seen.items() if pid in live}
+        now = time.monotonic()
         self._is_ours = {pid: ours for pid, ours in self._is_ours.items() if pid in live}
         parents = {
             pid: stat.parent for pid in live - self._is_ours.keys() if (stat := processes.stat(pid))
@@ -49,6 +53,9 @@ class Descendants:
         ]:
             maps = processes.read(pid, "maps")
             # A forked child has our extension, and speaks up once it has something to tell.
-            if b"/libtorch_cpu" in maps and b"/extension.so" not in maps:
+            if b"/libtorch_cpu" not in maps or b"/extension.so" in maps:
+                continue
+            # A child that is forked while torch is imported looks the same, until its exec().
+            if now - self._first_seen.setdefault(pid, now) >= SECONDS_TO_EXEC:
                 self._accounted.add(pid)
                 self._unwatched[pid] = command_of(pid)

@@ -28,6 +28,7 @@ class TestFindLeaks:
         assert answers.count(True) >= 0.9 * len(answers) > 30
 
 
+@pytest.mark.slow
 @every_case
 def test_nothing_is_wrong_through_watch(case):
     assert wrong(in_new_process(score_watch, case)) == []

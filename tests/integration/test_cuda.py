@@ -308,9 +308,42 @@ try:
         block(100)
         kept.append(torch.empty(MIB // 2, dtype=torch.uint8, device="cuda"))
         optimizer.step()
-        time.sleep(0.02)
+        time.sleep(0.02 if said or len(kept) < 150 else 0.5)  # the supervisor must have its say
 except torch.OutOfMemoryError:
     print(said[0] / (len(kept) * MIB // 2))
 """
     result = python(write(tmp_path, source), cwd=tmp_path, env=cuda_double.environment())
     assert float(result.stdout) == pytest.approx(1, abs=0.15), result.stderr
+
+
+def test_a_caught_error_never_stands_in_for_the_fatal_one(tmp_path):
+    source = f"""{LIMITED}
+optimizer = torch.optim.SGD([torch.nn.Parameter(block(1).float())])
+for size in [900, 990, 900, 900, 900, 900]:
+    try:
+        block(size)
+    except torch.OutOfMemoryError:
+        pass
+for rows in [8, 8, 8, 40]:
+    batch = torch.ones(rows, MIB, device="cuda")
+    batch.sin().sum()
+    optimizer.step()
+"""
+    result, report = run_and_report(tmp_path, source, env=cuda_double.environment())
+    fatal, caught = report["out_of_memory"], report["caught"]
+    assert (caught["count"], caught["largest"]["requested"]) == (6, 990 * MIB)
+    assert (fatal["verdict"], fatal["requested"], fatal["step"]) == ("step", 160 * MIB, 3)
+    text = " ".join(result.stderr.split())
+    assert (
+        "earlier steps fitted" in text and "has shape (40, 1048576), and had (8, 1048576)" in text
+    )
+
+
+@on_cuda()
+def test_the_peak_is_the_allocators():
+    with graphtrace.trace():
+        step = training_step()
+        step(), step()
+        peak = graphtrace.snapshot().report().peak
+    assert (peak.bytes, peak.stage) == (requested(statistic="peak"), "training")
+    assert peak.bytes <= peak.reserved <= torch.cuda.max_memory_reserved()

@@ -7,6 +7,7 @@ import re
 import numpy as np
 import pytest
 import torch
+import torch._dynamo  # checkpoints import it, and it must be among what is frozen
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,9 +15,6 @@ import graphtrace
 from tests.support.helpers import MIB, collect, live_bytes
 from tests.support.tangles import Tangle
 
-pytestmark = pytest.mark.xdist_group(
-    "exact bytes"
-)  # groups go first, before libraries fill the heap
 seeds, sizes = st.integers(0, 2**32), st.integers(5, 60)
 
 

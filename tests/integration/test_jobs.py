@@ -1,4 +1,4 @@
-"""Whole programs get the right verdict from `graphtrace run`, and the right patch from `profile`."""
+"""Whole programs get the right verdict from `run`, and the right patch from `profile`."""
 
 import pytest
 import torch

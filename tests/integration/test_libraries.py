@@ -107,6 +107,7 @@ def test_the_transformers_example(tmp_path):
     assert float(logged["graphtrace/live_bytes"]) > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example", ["with_lightning", "with_transformers"])
 def test_run_finds_nothing_once_the_leak_is_removed(tmp_path, example):
     source = (ROOT / f"examples/{example}.py").read_text()

@@ -37,6 +37,10 @@ class TestNotebook:
         ]
         run_cell("del data")
 
+    def test_a_cell_that_runs_out_of_memory(self, run_cell):
+        shown = run_cell("%%graphtrace\nsize = 1 << 50\ntorch.empty(size)")["text/plain"]
+        assert re.match(r"Out of memory on cpu, .* at In\[\d+\]:3", shown)
+
     def test_why_gives_every_name_after_del(self, run_cell):
         run_cell(
             "model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in 'ab'))\n"

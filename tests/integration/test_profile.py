@@ -1,4 +1,5 @@
 import json
+import subprocess
 
 import pytest
 import torch
@@ -6,7 +7,7 @@ from torch import nn
 
 import graphtrace
 from benchmarks.scoring import imported, labelled_lines
-from tests.support.helpers import KIB, MIB, ROOT, cli, isolated, next_line, write
+from tests.support.helpers import KIB, MIB, ROOT, cli, isolated, next_line, run_and_report, write
 
 
 @isolated
@@ -98,3 +99,103 @@ def test_a_chosen_step_of_a_script(tmp_path, step):
 def test_a_step_that_the_script_never_takes(tmp_path):
     result = cli("profile", "--step", 9, write(tmp_path, SCRIPT))
     assert result.returncode == 2 and "took 5 steps" in result.stderr
+
+
+def profile_of(folder, source):
+    result = cli("profile", "--format=json", "-o", "out.json", write(folder, source), cwd=folder)
+    assert result.returncode == 0, result.stderr
+    return json.loads((folder / "out.json").read_text())
+
+
+def apply(folder, patch):
+    subprocess.run(["patch", "-sp1"], input=patch.encode(), cwd=folder, check=True)
+    return (folder / "train.py").read_text()
+
+
+def test_the_default_is_the_whole_runs_peak_and_every_report_has_it(tmp_path):
+    profile, peak = profile_of(tmp_path, SCRIPT), run_and_report(tmp_path, SCRIPT)[1]["peak"]
+    assert (profile["step"], profile["stage"], profile["saved_bytes"]) == (5, "training", 5 * MIB)
+    assert (peak["bytes"], peak["step"], peak["stage"]) == (profile["peak_bytes"], 5, "training")
+    assert peak["line"] == profile["at"]["line"] == 6
+
+
+def test_a_variable_that_backward_lets_go_of_on_the_way(tmp_path):
+    source = """
+        import torch
+        first, second = torch.ones(2048, 2048, requires_grad=True), torch.ones(2048, 512)
+        guess = (first * 2) @ second
+        loss = guess.norm()
+        loss.backward()
+    """
+    profile = profile_of(tmp_path, source)
+    patched = profile_of(tmp_path, apply(tmp_path, profile["patch"]))
+    assert "del guess" in profile["patch"]
+    assert patched["peak_bytes"] == profile["patched_peak_bytes"] < profile["peak_bytes"]
+
+
+def test_no_patch_where_the_run_shows_that_it_would_change_something(tmp_path):
+    source = """
+        import tempfile, torch, weakref
+        from operator import attrgetter
+        net = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(8)))
+        optimizer = torch.optim.SGD(net.parameters())
+        cache = {"data": torch.ones(1 << 21), "folder": tempfile.TemporaryDirectory()}
+        watched = torch.ones(1 << 21)
+        alive = weakref.ref(watched)
+        def show():
+            print(net(torch.ones(4096, 256)).mean())  # with its grad_fn
+        for _ in range(3):
+            loss = net(torch.ones(1024, 256)).sum()
+            show()
+            [g.norm() for g in map(attrgetter("grad"), net.parameters()) if g is not None]
+            optimizer.zero_grad()
+            loss.backward()
+        print(alive() is None)
+    """
+    profile = profile_of(tmp_path, source)
+    assert (profile["patch"], profile["patched_peak_bytes"]) == ("", profile["peak_bytes"])
+
+
+@isolated
+def test_a_step_that_runs_out_of_memory_is_explained_as_far_as_it_ran():
+    def step():
+        kept = torch.ones(MIB)
+        return kept, torch.empty(1 << 50)
+
+    profile = graphtrace.profile(step)
+    assert (profile.peak_bytes, profile.out_of_memory.requested) == (4 * MIB, 4 << 50)
+    assert "the part that ran" in str(profile)
+
+
+@isolated
+def test_memory_does_not_grow_with_the_run():
+    import gc
+
+    from graphtrace.peak.blocks import Block, Save
+    from graphtrace.profiling import ScriptProfiler
+
+    weight, counts = torch.nn.Parameter(torch.ones(8)), []
+    optimizer, profiler = torch.optim.SGD([weight]), ScriptProfiler(None, counts.append)
+    for _ in range(2):
+        for _ in range(300):
+            weight.sin().sum().backward()
+            weight.cos().sum()
+            optimizer.step()
+        counts.append(sum(type(each) in (Block, Save) for each in gc.get_objects()))
+    profiler.finish(None)
+    assert counts[1] <= counts[0] < 100
+
+
+def test_a_leaks_rewritten_line_comes_as_a_patch(tmp_path):
+    source = """
+        import torch
+        net, log = torch.nn.Linear(64, 64), {"scores": []}
+        for _ in range(50):
+            log["scores"].append(net(torch.randn(64, 64)).tanh().sum())  # to plot
+    """
+    run_and_report(tmp_path, source)
+    fixed = apply(tmp_path, cli("report", "out", "--format=patch", cwd=tmp_path).stdout)
+    assert (
+        'log["scores"].append(net(torch.randn(64, 64)).tanh().sum().detach())  # to plot' in fixed
+    )
+    assert cli("report", "out", "--format=patch", cwd=tmp_path).stdout == ""
