@@ -154,7 +154,7 @@ def synchronous_ranks(seconds: float, at_once: int = 8) -> float:
 
 def measure(seconds: float) -> dict[str, dict[str, float]]:
     ratios = {
-        job.run: wall_ratio(job.command(), job.environment(), pairs=9)
+        job.run: wall_ratio(job.command(), job.environment(), pairs=7)
         for job in JOBS
         if job.name in TIMED_JOBS
     }
