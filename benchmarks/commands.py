@@ -33,6 +33,9 @@ def command_seconds() -> dict[str, float]:
                 *ours, "run", "-o", out, EXAMPLE, repeats=1
             ),
         }
+        found["graphtrace profile examples/train.py"] = _python(
+            *ours, "profile", EXAMPLE, repeats=1
+        )
         _copy_to_every_rank(out)
         return found | {f"report on {RANKS:,} ranks": _python(*ours, "report", out, repeats=1)}
 

@@ -90,8 +90,10 @@ def leak_beside_lists(lists: int, watched: bool, follow_copies: bool = False) ->
         if watcher:
             watcher.stop()
             assert watcher.leaks and objects
+    report = watcher and watcher.report
     return {
         "longest step, ms": 1000 * longest,
+        "longest capture, ms": 1000 * report.processes[0].longest_pause if report else 0,
         "one gc.collect(), ms": 1000 * collection,
         PEAK: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
         COPY: copies.finish() / MIB if copies else 0,
@@ -122,7 +124,10 @@ class _Copies:
 
 
 def one_rank(rank: int, steps: int) -> list[float]:
-    """How long each step was paused for. The rank's leak has its own size and start."""
+    """How long each step was paused for. The rank's leak has its own size and start.
+
+    It counts the thread's own time, since here many ranks share the cores that each would have.
+    """
     import torch
 
     import graphtrace
@@ -132,11 +137,11 @@ def one_rank(rank: int, steps: int) -> list[float]:
     optimizer, kept, pauses = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))]), [], []
     with tempfile.TemporaryDirectory() as folder, graphtrace.watch(folder):
         for step in range(steps):
-            started = time.perf_counter()
+            started = time.thread_time()
             if step >= 3 * rank:
                 kept.append(torch.empty((RANKS + rank) << 10))
             optimizer.step()
-            pauses.append(time.perf_counter() - started)
+            pauses.append(time.thread_time() - started)
             time.sleep(STEP_SECONDS)
     usual = statistics.median(pauses)
     return [
@@ -144,7 +149,7 @@ def one_rank(rank: int, steps: int) -> list[float]:
     ]
 
 
-def synchronous_ranks(seconds: float, at_once: int = 8) -> float:
+def synchronous_ranks(seconds: float, at_once: int = 16) -> float:
     """Ranks run a few at a time. In the simulation, each step waits for its slowest rank."""
     steps = round(seconds / STEP_SECONDS)
     with ThreadPoolExecutor(at_once) as pool:
@@ -160,7 +165,9 @@ def measure(seconds: float) -> dict[str, dict[str, float]]:
     }
     for leaks, name in ((False, "healthy"), (True, "leaking")):
         ratios[f"a {name} transformer, {seconds:g} s"] = long_job_ratio(seconds, leaks, pairs=3)
-    ratios[f"{RANKS} synchronous ranks, simulated"] = synchronous_ranks(seconds)
+    ratios[f"{RANKS} synchronous ranks, simulated, {2 * seconds:g} s"] = synchronous_ranks(
+        2 * seconds
+    )
     found = {"Wall time, watched over plain": ratios}
     for millions in (4, 10):
         plain, watched = (in_new_process(leak_beside_lists, millions * 10**6, w) for w in (0, 1))

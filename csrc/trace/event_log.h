@@ -23,6 +23,7 @@ enum class Kind : uint8_t {
   kGradientRead,
   kStep,
   kPrinted,
+  kRunning,
 };
 
 inline std::atomic<bool> on{false};

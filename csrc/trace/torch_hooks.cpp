@@ -101,6 +101,7 @@ const char* dispatched_op() {
 
 // A node lets go of what it saved only after its own end has been reported.
 std::unique_ptr<at::ObserverContext> on_backward_node_start(const at::RecordFunction&) {
+  event_log::note(event_log::Kind::kRunning, nullptr, 0);
   if (const auto tell = listener::on_large_release; tell && event_log::take_large_release()) tell();
   return nullptr;
 }

@@ -13,7 +13,7 @@ from graphtrace.heap import graph
 from graphtrace.model.authors import Author
 from graphtrace.model.paths import Link
 from graphtrace.model.peak import Category, Part, Pin
-from graphtrace.model.places import location
+from graphtrace.model.places import Frame, location
 from graphtrace.snapshots.heap import Heap
 from graphtrace.snapshots.peaks import is_loading
 from graphtrace.snapshots.schema import Array, Flag, Kind
@@ -63,11 +63,26 @@ def parts_of(usages: Iterable[Usage], sites: Sites) -> list[Part]:
     ]
 
 
+def is_gathered(sites: Sites, site: int) -> bool:
+    """Whether it makes room for FSDP's whole weights."""
+    stack = sites.stack(site)
+    return any("/fsdp/" in f.file and any(map(f.function.count, GATHERING)) for f in stack)
+
+
+def builds_module(stack: tuple[Frame, ...]) -> bool:
+    """Whether torch is making, moving or sharding a module's weights."""
+    return any(
+        ("/torch/nn/modules/" in f.file and f.function.endswith((".__init__", "._apply")))
+        or ("/fsdp/" in f.file and f.function.endswith("_init_sharded_param"))
+        for f in stack
+    )
+
+
 def _category(usage: Usage, sites: Sites) -> Category:
     site = usage.site
     if usage.role:
         return usage.role
-    if any("/fsdp/" in f.file and any(map(f.function.count, GATHERING)) for f in sites.stack(site)):
+    if is_gathered(sites, site) or builds_module(sites.stack(site)):
         return Category.PARAMETERS
     if site >= 0 and sites.strings[sites.rows.landmark[site]] == "cublas":
         return Category.TEMPORARIES
@@ -137,7 +152,12 @@ def _roles(heap: Heap) -> list[tuple[Category, Array]]:
     optimizers = np.flatnonzero(heap.has(Flag.OPTIMIZER))
     is_tensor = heap.vertices.kind == Kind.TENSOR
     optimized = within(attribute(optimizers, "param_groups"), ~is_tensor[edges.source]) & is_tensor
-    parameters = np.flatnonzero(heap.has(Flag.PARAMETER) | optimized)
+    # A sharded weight is no Parameter by its class.
+    in_module = within(np.flatnonzero(heap.has(Flag.MODULE)), edges.link == Link.CONTENT)
+    is_sharded = np.zeros(len(heap), bool)
+    is_sharded[edges.target[in_module[edges.source]]] = True
+    is_sharded &= heap.vertices.type == heap.string_id("DTensor")
+    parameters = np.flatnonzero(heap.has(Flag.PARAMETER) | optimized | is_sharded)
     return [
         (Category.OPTIMIZER_STATE, buffers(attribute(optimizers, "state"))),
         (Category.GRADIENTS, buffers(attribute(parameters, "grad"))),

@@ -38,6 +38,7 @@ class Replay:
         self.needed: set[Cause] = set()  # changes that the run has shown to be wrong
         self.last_step_of_site: dict[int, int] = {}
         self.has_new_gradients = self.ran_backward = False
+        self._is_in_node = self._has_just_run_node = False  # with nothing allocated since
         self._savers: dict[int, list[Save]] = {}
         buffers = before.buffers
         columns = (buffers.address, buffers.size, buffers.device)
@@ -92,7 +93,7 @@ class Replay:
         self.live[address], device = block, self.devices[block.device]
         block.step = self.last_step_of_site[block.site] = self.window.step
         device.live += block.size
-        device.is_rising, device.last = True, block
+        device.is_rising, device.last, self._has_just_run_node = True, block, False
 
     def _settle(self, device: Device) -> None:
         """Before anything that lowers memory."""
@@ -120,18 +121,23 @@ class Replay:
         self.window.ended.append(block)
         if device.window and device.window is not self.window and block.born <= device.window.end:
             device.window.ended.append(block)
-        for node in block.save.nodes if block.save else ():
-            self._savers.pop(node, None)
+        if save := block.save:
+            self._forget(save)
+            # A custom Function's inputs are logged under another node, so this is all that tells.
+            if self._is_in_node or self._has_just_run_node:
+                save.released = min(save.released, self.position)
+
+    def _forget(self, save: Save) -> None:
+        for node in save.nodes:
+            if others := [each for each in self._savers.pop(node, []) if each is not save]:
+                self._savers[node] = others
 
     def _save(self, block: Block, new: Save, lines: int, node: int) -> None:
         save = self.window.saves.setdefault(block, new)
         if save is not new:
             save.used, save.released = save.used + new.used, new.released
         elif block.save:  # a graph that is never run would otherwise stay here
-            for old in block.save.nodes:
-                self._savers[old] = [e for e in self._savers.get(old, []) if e is not block.save]
-                if not self._savers[old]:
-                    del self._savers[old]
+            self._forget(block.save)
         block.save = save
         save.nodes.add(node)
         if lines not in save.lines:
@@ -142,9 +148,12 @@ class Replay:
         match kind:
             case Event.STEP:
                 self._begin_window(self.window.step + 1)
-            case Event.RAN if node:
-                self.window.ran_backward = self.ran_backward = True
-                self.needed.add(lines)
+            case Event.RUNNING:
+                self._is_in_node = True
+            case Event.RAN:
+                self._is_in_node = False
+                self.window.ran_backward = self.ran_backward = self._has_just_run_node = True
+                self.needed.update([lines] if node else [])  # AccumulateGrad has no lines
                 for save in self._savers.pop(node, ()):
                     save.nodes.discard(node)
                     save.released = save.released if save.nodes else self.position

@@ -16,7 +16,7 @@ from graphtrace.model.peak import Category
 from graphtrace.model.places import Place
 from graphtrace.model.report import Card, Deletion, OutOfMemory, ShapeChange, Shortage
 from graphtrace.model.verdict import Reason, Status
-from graphtrace.peak.breakdown import named_buffers, parts_of, usages_in
+from graphtrace.peak.breakdown import builds_module, named_buffers, parts_of, usages_in
 from graphtrace.peak.scene import Scene, Shapes, input_shapes
 from graphtrace.snapshots.peaks import spot_of
 from graphtrace.source.edits import statements_for
@@ -155,14 +155,10 @@ class _Inquiry:
         """What the optimizer has yet to make counts too."""
         weights, gradients, state = (self.sizes[each] for each in LASTING)
         inside = [f.file.rpartition("/")[2] for f in self.scene.stack if "/torch/optim/" in f.file]
-        is_building = any(
-            "/torch/nn/modules/" in f.file and f.function.endswith((".__init__", "._apply"))
-            for f in self.scene.stack
-        )
         factor = max((STATE_FOR_EACH_GRADIENT.get(name, 0) for name in inside), default=0)
         lasting = weights + gradients + max(state, factor * gradients)
         limit = self.card.limit if self.card else self.needed
-        if is_building:  # its parameters have no name yet, so they are known by not being dead
+        if builds_module(self.scene.stack):
             lasting = self.needed - self.sizes[Category.LEFTOVERS]
         if lasting < (0.5 if inside else USABLE_SHARE) * limit:
             return False

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from graphtrace.explain.diagnosis import Diagnosis
 from graphtrace.model.peak import Category, Change, Part, Saving, Spot, Stage, Tensors, peak_order
 from graphtrace.peak.blocks import NEVER, Block
-from graphtrace.peak.breakdown import Usage, named_buffers, parts_of
+from graphtrace.peak.breakdown import Usage, is_gathered, named_buffers, parts_of
 from graphtrace.peak.replay import Replay
 from graphtrace.peak.savings import Planner, UnusedGraphs
 from graphtrace.peak.tables import BlockTables
@@ -100,6 +100,8 @@ def explain_peak(
         is_optimizers = block.site >= 0 and PHASES[sites.rows.phase[block.site]] == "optimizer"
         if is_optimizers and (block.step < window.step or block.died >= window.end):
             block.role = block.role or Category.OPTIMIZER_STATE
+        elif block in window.saves and is_gathered(sites, block.site):
+            block.role = Category.PARAMETERS
     tables = BlockTables(sites, sources, window, device.peak_at)
     usages = {b: _usage(b, tables, replay) for b in blocks if tables.is_at_peak(b)}
     saved = [block for block in blocks if not block.role and tables.save_of(block)]

@@ -61,6 +61,7 @@ class Event(IntEnum):
     GRADIENT_READ = 6
     STEP = 7
     PRINTED = 8  # a tensor
+    RUNNING = 9  # a node starts, as RAN is its end
 
 
 @dataclass

@@ -33,6 +33,15 @@ def test_version_1_files_open_whole():
     assert {key: read[key] for key in leak} == leak | {"ranks": [0]}
 
 
+def test_version_2_files_open_whole():
+    stored = json.loads(next(RELEASED.glob("v2/*.report.json")).read_text())
+    snapshot, report = graphtrace.load(*RELEASED.glob("v2/*.snapshot")), report_of(RELEASED / "v2")
+    (leak,), (read,) = stored["leaks"], report["leaks"]
+    assert read == leak | {"ranks": [0], "processes": ["the main process"]}
+    assert snapshot.freed_by(*leak["paths"]) == leak["bytes"]
+    assert snapshot.report().peak == report["peak"] == stored["peak"]
+
+
 @pytest.mark.parametrize("format", ["text", "json", "html", "memory-viz"])
 def test_reading_needs_no_torch_and_no_compiler(tmp_path, format):
     source = shutil.copy(SNAPSHOT, tmp_path / "où est ça.snapshot")

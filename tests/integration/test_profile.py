@@ -199,3 +199,26 @@ def test_a_leaks_rewritten_line_comes_as_a_patch(tmp_path):
         'log["scores"].append(net(torch.randn(64, 64)).tanh().sum().detach())  # to plot' in fixed
     )
     assert cli("report", "out", "--format=patch", cwd=tmp_path).stdout == ""
+
+
+@isolated
+def test_a_compiled_graph_is_not_called_unused():
+    net = torch.compile(nn.Sequential(nn.Linear(64, 4096), nn.GELU()), backend="aot_eager")
+    profile = graphtrace.profile(lambda: net(torch.ones(256, 64)).sum().backward())
+    assert profile.saved_bytes > MIB and profile.waste == []
+
+
+def test_fsdps_gathered_weights_are_weights(tmp_path):
+    source = """
+        import torch, torch.distributed as dist
+        from torch.distributed.fsdp import fully_shard
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        net = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(4)))
+        mesh = dist.init_device_mesh("cpu", (1,))
+        for part in (*net, net):
+            fully_shard(part, mesh=mesh)
+        net(torch.ones(8, 1024)).sum().backward()
+    """
+    profile = profile_of(tmp_path, source)
+    assert profile["saved_bytes"] < MIB and profile["waste"] == []
+    assert profile["categories"]["parameters"] >= 16 * MIB <= profile["categories"]["gradients"]
