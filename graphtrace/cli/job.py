@@ -52,6 +52,7 @@ class Job:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self._command = command
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*PASSED_ON, signal.SIGCHLD})
+        self._witness = self._new_witness()  # first, or an early signal would come twice
         self.pid = os.posix_spawnp(
             command[0],
             command,
@@ -62,7 +63,7 @@ class Job:
 
     def wait(self) -> int:
         """The exit code, or the negative of the signal that ended it."""
-        witness = self._new_witness()
+        witness = self._witness
         while not (ended := os.waitpid(self.pid, os.WNOHANG))[0]:
             number = signal.sigwait({*PASSED_ON, signal.SIGCHLD})
             if number == signal.SIGCHLD:

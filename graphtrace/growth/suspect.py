@@ -202,10 +202,8 @@ class Suspect:
     def _is_copied(self) -> bool:
         """As torchmetrics copies a metric's states in forward()."""
         gains = [now.items - before.items for before, now in pairwise(self.readings)]
-        is_all_new = 8 * np.count_nonzero(self._buffers.clock > self.clocks[-2]) > 7 * len(
-            self._buffers
-        )
-        return len(gains) > 1 and min(gains) > 0 and bool(is_all_new)
+        old = np.count_nonzero(self._buffers.clock <= self.clocks[-2])
+        return len(gains) > 1 and min(gains) > 0 and 4 * int(old) < self.readings[-2].items
 
     def _data(self) -> Data | None:
         subject, made = self.subject, self._buffers

@@ -236,7 +236,8 @@ def block(mib):
     ("verdict", "program"),
     [
         ("leak", "def main():\n  kept = []\n  while True: kept.append(block(10))\nmain()"),
-        ("step", "a = block(100)\nb = block(200)"),
+        ("step", "a = block(100)\nb = block(200)\nprint(a, b)"),
+        ("leftover", "a = block(100)\nprint(a.shape)\nb = block(200)"),
         (
             "fragmentation",
             "block(240)\npieces = [block(20) for _ in range(12)]\ndel pieces[::2]\nblock(60)",

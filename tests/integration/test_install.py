@@ -17,6 +17,7 @@ from tests.support.helpers import ROOT, cli, python
 USE = "import graphtrace, torch; x = torch.ones(9); print(graphtrace.snapshot().holders[0].bytes)"
 
 
+@pytest.mark.slow
 @pytest.mark.builds
 def test_a_wheel_builds_once_for_eight_processes_after_a_killed_builder(tmp_path):
     checkout, site, cache = tmp_path / "checkout", tmp_path / "my pâckages", tmp_path / "a cache"

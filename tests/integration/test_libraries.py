@@ -89,6 +89,7 @@ def test_find_leaks(loop, leaking):
     check(loop=loop, leaking=leaking)
 
 
+@pytest.mark.slow
 def test_the_lightning_example(tmp_path):
     result = python(ROOT / "examples/with_lightning.py", cwd=tmp_path)
     report = report_of(tmp_path / "graphtrace-out")
@@ -98,6 +99,7 @@ def test_the_lightning_example(tmp_path):
         assert float(list(csv.DictReader(file))[-1]["graphtrace/live_bytes"]) > 0, result.stderr
 
 
+@pytest.mark.slow
 def test_the_transformers_example(tmp_path):
     result = python(ROOT / "examples/with_transformers.py", cwd=tmp_path)
     report = report_of(tmp_path / "graphtrace-out")

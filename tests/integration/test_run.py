@@ -136,6 +136,7 @@ def test_healthy_scripts(tmp_path, case):
     assert (result.returncode, report["leaks"]) == (0, []), result.stderr
 
 
+@pytest.mark.slow
 def test_a_hugging_face_evaluation_frees_what_it_says(tmp_path):
     result, report = run_and_report(
         tmp_path,

@@ -147,6 +147,7 @@ def test_dump_cannot_harm_a_process_that_took_over_the_pid(tmp_path):
         bystander.kill()
 
 
+@pytest.mark.slow
 def test_disk_use_is_bounded(tmp_path):
     run_job(tmp_path, "for _ in range(8): graphtrace.watch('out').stop()")
     assert len(os.listdir(tmp_path / "out")) == 5 * 3
