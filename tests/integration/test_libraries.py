@@ -82,7 +82,9 @@ def check(loop, leaking):
 
 
 @pytest.mark.parametrize("leaking", [False, True], ids=["healthy", "leaking"])
-@pytest.mark.parametrize("loop", [generate, resnet, metric, compiled])
+@pytest.mark.parametrize(
+    "loop", [generate, resnet, metric, pytest.param(compiled, marks=pytest.mark.slow)]
+)
 def test_find_leaks(loop, leaking):
     if loop is resnet:
         pytest.importorskip("torchvision")
