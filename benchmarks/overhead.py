@@ -109,14 +109,14 @@ def _watched(batch: Batch, folder: Path, seconds: float) -> dict[str, Ratio]:
     captures are not: here only the switching prompts them, and whole_jobs.py times real ones.
     """
     with graphtrace.watch(folder):
-        tasks = Path("/proc/self/task").iterdir()
-        thread = next(each for each in tasks if (each / "comm").read_text() == "graphtrace\n")
         started = time.monotonic()
         tracing.stop()
         extension().pause_watching(True)
         ratios = compare(
             batch, {"control": contextlib.nullcontext, "watcher": graphtrace.trace}, seconds
         )
+        tasks = Path("/proc/self/task").iterdir()
+        thread = next(each for each in tasks if (each / "comm").read_text() == "graphtrace\n")
         busy = int((thread / "schedstat").read_text().split()[0]) / 1e9
         share = busy / (time.monotonic() - started)
     return ratios | {"watcher": {key: each + share for key, each in ratios["watcher"].items()}}
