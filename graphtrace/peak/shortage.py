@@ -51,7 +51,8 @@ class _Inquiry:
         self.card = card = _card(facts)
         live = int(heap.buffers.size[scene.on_device].sum())
         lines = breakdown.by_line(heap.sites, breakdown.site_sizes(heap), heap.sources)
-        usages = usages_in(diagnosis, device, scene.freed_by(scene.dead))
+        dead = scene.freed_by(scene.dead)
+        self.dead_bytes, usages = scene.bytes_of(dead), usages_in(diagnosis, device, dead)
         spot = spot_of(scene.stack, None, heap.sources)
         self.found = OutOfMemory(
             device,
@@ -91,6 +92,11 @@ class _Inquiry:
             Trouble(found.verdict, self.scene.stack, self.growing)
         )
         return found
+
+    def _would_make_room(self, size: int, least_share: float) -> bool:
+        """With no card's figures, the whole request counts as lacking."""
+        lacking = self.lacking if self.card else self.failure.size
+        return size >= max(lacking, least_share * self.found.live, 1)
 
     def _is_outside(self) -> bool:
         card = self.card
@@ -143,9 +149,7 @@ class _Inquiry:
             and why not in (Reason.AWAITS_BACKWARD, Reason.GREW_ONCE)
         ]
         held = sum(each.finding.held_bytes for each in tracks)
-        if held < max(
-            BLAMED_SHARE * self.found.live, self.lacking if self.card else self.failure.size, 1
-        ):
+        if not self._would_make_room(held, BLAMED_SHARE):
             return False
         self.growing = [shape for track in tracks for shape in track.shapes]
         self.found.paths, self.found.blamed_bytes = [e.finding.paths[0] for e in tracks], held
@@ -162,8 +166,7 @@ class _Inquiry:
             lasting = self.needed - self.sizes[Category.LEFTOVERS]
         if lasting < (0.5 if inside else USABLE_SHARE) * limit:
             return False
-        dead = self.scene.bytes_of(self.scene.freed_by(self.scene.dead))
-        if dead >= max(self.lacking, BLAMED_SHARE * self.found.live):
+        if self.dead_bytes >= max(self.lacking, BLAMED_SHARE * self.found.live):
             return False  # an earlier model, say
         self.found.blamed_bytes = lasting
         self.lacking = max(self.lacking, lasting - limit)
@@ -171,12 +174,12 @@ class _Inquiry:
 
     def _is_left_over(self) -> bool:
         scene, sources = self.scene, self.scene.heap.sources
-        freed = scene.bytes_of(scene.freed_by(scene.dead))
-        if freed < max(
-            self.lacking if self.card else self.failure.size, DEAD_SHARE * self.found.live, 1
-        ):
+        if not self._would_make_room(self.dead_bytes, DEAD_SHARE):
             return False
-        self.found.paths, self.found.blamed_bytes = [each.path for each in scene.dead], freed
+        self.found.paths, self.found.blamed_bytes = (
+            [each.path for each in scene.dead],
+            self.dead_bytes,
+        )
         for drop, _, _ in scene.dead:
             (line, is_after), (statement,) = drop.gap, statements_for([drop])
             code = sources.line(drop.file, line)

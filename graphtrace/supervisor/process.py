@@ -52,7 +52,7 @@ class Watched:
     def __init__(self, pid: int, stat: processes.Stat | None, first: Facts, orders: Orders) -> None:
         self.pid, self.stat, self.facts = pid, stat, first
         self.pace, self.history = Pace(first), History(Ignore(orders.ignore))
-        self.has_ended = self.has_failed = False  # by its exit code, or by its job's
+        self.has_failed = False  # by its exit code, or by its job's
         self.gap = ""  # why it was not watched to its end
         self._is_job = pid == orders.job
         self._fallback_name = "the main process" if self._is_job else f"process {pid}"
