@@ -64,11 +64,13 @@ def test_the_job_runs_on_and_is_still_watched(tmp_path, fault):
 
 
 ALLOCATING_THREADS = """
-def allocate():
-    for number in range(10**9):
+def allocate(count):
+    for number in range(count):
         eval(f"torch.ones({number % 99 + 1}).add_(1)")
+# With or without us, a child hangs if it is forked during another thread's first call of an op.
+allocate(99)
 for _ in range(2):
-    threading.Thread(target=allocate, daemon=True).start()
+    threading.Thread(target=allocate, args=[10**9], daemon=True).start()
 """
 
 
