@@ -43,6 +43,10 @@ add_library(extension MODULE
   csrc/capture/python_objects.cpp
   csrc/capture/python_types.cpp
   csrc/compat/python.cpp
+  csrc/host/figures.cpp
+  csrc/host/fold.cpp
+  csrc/host/kernel.cpp
+  csrc/host/sizes.cpp
   csrc/profile/lines.cpp
   csrc/profile/variables.cpp
   csrc/trace/elf.cpp

@@ -10,12 +10,14 @@ import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from graphtrace.model.host import Cause
 from graphtrace.reports.report import Report
 from graphtrace.supervisor import merge
 from tests import cuda_double
 
 PROGRAMS = Path(__file__).parents[1] / "tests" / "jobs" / "programs"
 LONGEST_JOB_SECONDS = 400
+EXPLAINED_SHARE = 0.9
 SHORTAGE = "out of memory: "
 
 
@@ -47,7 +49,13 @@ JOBS = [
 ]
 
 
-def mistakes(job: Job) -> list[str]:
+@dataclass
+class Outcome:
+    report: Report
+    events: list[str]
+
+
+def run(job: Job) -> Outcome:
     with tempfile.TemporaryDirectory() as folder:
         result = subprocess.run(
             [sys.executable, "-m", "graphtrace", "run", "-o", "out", *job.command()],
@@ -57,25 +65,40 @@ def mistakes(job: Job) -> list[str]:
             text=True,
             timeout=LONGEST_JOB_SECONDS,
         )
-        if not Path(folder, "out").exists():
-            return [f"no report: {result.stderr}"]
+        assert Path(folder, "out").exists(), result.stderr
         report = merge.report_on(Path(folder, "out"))
         events = [
             json.loads(line)["event"]
             for file in Path(folder).glob("out/*.jsonl")
             for line in file.read_text().splitlines()
         ]
+    return Outcome(report, events)
+
+
+def mistakes(job: Job, outcome: Outcome | None = None) -> list[str]:
+    outcome = outcome or run(job)
+    report, events = outcome.report, outcome.events
     text = " ".join(str(report).split())
     found = _wrong_verdict(job, report, events)
     peak = report.peak.bytes / 2**20 if report.peak else 0
     if job.peak_mebibytes and abs(peak / job.peak_mebibytes - 1) > 0.05:
         found.append(f"peak given as {peak:.0f} MiB")
+    if job.name.startswith("host.") and (share := explained_share(report)) < EXPLAINED_SHARE:
+        found.append(f"only {share:.0%} of the growth has a cause")
     blamed = " ".join(_blamed(job, report))
     found += [
         f"{name} is not blamed" for name in job.names if not re.search(rf"\b{name}\b", blamed)
     ]
     found += [f"does not say {words!r}" for words in job.says if not re.search(words, text)]
     return found + [f"says {words!r}" for words in job.never_says if re.search(words, text)]
+
+
+def explained_share(report: Report) -> float:
+    """Of the growth in host memory. Native memory counts as unexplained."""
+    if not report.host:
+        return 0
+    unknown = (e.growth for e in report.host.causes if e.cause in (Cause.NATIVE, Cause.UNEXAMINED))
+    return 1 - max(sum(unknown), 0) / max(report.host.growth, 1)
 
 
 def _wrong_verdict(job: Job, report: Report, events: list[str]) -> list[str]:

@@ -1,10 +1,13 @@
 """Runs functions in a process of their own, without paying for `import torch` each time."""
 
 import multiprocessing
+import os
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
+
+from graphtrace.supervisor import machine
 
 LONGEST_CALL_SECONDS = 900
 _context = multiprocessing.get_context("forkserver")
@@ -53,3 +56,9 @@ def _serve(pipe: Connection) -> None:
             pipe.send((True, function(*arguments)))
         except BaseException:
             pipe.send((False, traceback.format_exc()))
+
+
+def resident_bytes() -> int:
+    pages = machine.pages(os.getpid())
+    assert pages
+    return sum(pages.resident)

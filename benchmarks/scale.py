@@ -2,7 +2,6 @@
 
 import gc
 import json
-import os
 import sys
 import tempfile
 import time
@@ -14,9 +13,9 @@ from typing import Any
 import torch
 
 import graphtrace
+from benchmarks.processes import resident_bytes
 from graphtrace.reports import memory_viz
 from graphtrace.runtime.native.loader import extension
-from graphtrace.supervisor.machine import resident_bytes
 
 
 def seconds(function: Callable[[], object], repeats: int = 3) -> float:
@@ -77,7 +76,7 @@ def _peak_bytes() -> int:
 
 def snapshot_cost(heap: str, count: int) -> dict[str, float]:
     _fill(heap, count)
-    collect, before = seconds(gc.collect), resident_bytes(os.getpid())
+    collect, before = seconds(gc.collect), resident_bytes()
     taken = seconds(lambda: graphtrace.snapshot().holders)
     memory = _peak_bytes() - before
     nodes = sum(each.nodes for each in graphtrace.snapshot().holders)
@@ -119,7 +118,7 @@ def html_page(count: int) -> str:
 def allocation_bytes(count: int, traced: bool) -> int:
     """The growth of peak resident memory while `count` tensors are made."""
     extension().install()
-    before = resident_bytes(os.getpid())
+    before = resident_bytes()
     if traced:
         graphtrace.start()
     kept = tensor_list(count)

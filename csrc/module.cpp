@@ -20,9 +20,11 @@ namespace py = pybind11;
 namespace graphtrace {
 namespace {
 
-py::bytes capture_message(bool list_cuda_blocks, uintptr_t subject, const py::list& ended_frames) {
+py::bytes capture_message(bool list_cuda_blocks, uintptr_t subject, const py::list& ended_frames,
+                          bool with_host) {
   return capture_here({.ended_frames = frames_inside(ended_frames.ptr()),
-                       .subject = reinterpret_cast<PyObject*>(subject)},
+                       .subject = reinterpret_cast<PyObject*>(subject),
+                       .host = with_host ? std::optional(host::figures_now()) : std::nullopt},
                       list_cuda_blocks);
 }
 

@@ -59,7 +59,7 @@ class Snapshot:
             raise GraphtraceError("why() takes live objects, which a loaded snapshot cannot know")
         vertex = capture.vertex_of(diagnosis.heap, subject)
         if vertex is None:
-            diagnosis = Diagnosis(capture.capture(subject))
+            diagnosis = Diagnosis(capture.capture(subject, with_host=False))
             vertex = capture.vertex_of(diagnosis.heap, subject)
         if vertex is None:
             raise TypeError(

@@ -32,7 +32,7 @@ FREE_CAPTURE_SECONDS, SHARE_FOR_CAPTURES = 2.0, 0.1
 
 class Recording:
     def __init__(self) -> None:
-        before, native = Diagnosis(capture()), extension()
+        before, native = Diagnosis(capture(with_host=False)), extension()
         assert before.heap.sources.texts
         self._program, self._names = Program(before.heap.sources.texts, Path.cwd()), Names()
         self._probe, self._replay = Probe(self._program), Replay(before.heap)
@@ -103,7 +103,7 @@ class Recording:
             self._seconds_capturing += time.monotonic() - started
 
     def _learn(self, is_near_peak: bool, error: BaseException | None = None) -> Diagnosis:
-        now = Diagnosis(capture(error=error))
+        now = Diagnosis(capture(error=error, with_host=False))
         self._drain()
         self._names.learn(self._replay, now, is_near_peak)
         self._modules |= decode.read_module_paths(

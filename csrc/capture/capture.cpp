@@ -7,6 +7,7 @@
 #include "capture/circumstances.h"
 #include "capture/edge_names.h"
 #include "capture/module_paths.h"
+#include "host/fold.h"
 #include "support/clock.h"
 
 namespace graphtrace {
@@ -69,12 +70,9 @@ void compact(Heap& heap, const std::vector<bool>& kept) {
 
 void write(Wire& wire, const Heap& heap) {
   heap.tags.write(wire);
+  write_rows(wire, "vertices", heap.vertices);
+  write_rows(wire, "edges", heap.edges);
   // clang-format off
-  wire.table("vertices", heap.vertices)("kind", &Vertex::kind)("flags", &Vertex::flags)
-      ("type", &Vertex::type)("name", &Vertex::name)("author", &Vertex::author)
-      ("address", &Vertex::address)("unseen", &Vertex::unseen);
-  wire.table("edges", heap.edges)("source", &Edge::source)("target", &Edge::target)
-      ("link", &Edge::link)("label", &Edge::label)("sight", &Edge::sight);
   wire.table("tensors", heap.tensors)("vertex", &TensorRow::vertex)("buffer", &TensorRow::buffer)
       ("shape", &TensorRow::shape)("dtype", &TensorRow::dtype)("used", &TensorRow::used);
   wire.table("nodes", heap.nodes)("vertex", &NodeRow::vertex)("key", &NodeRow::key)
@@ -89,7 +87,8 @@ void write(Wire& wire, const Heap& heap) {
 
 }  // namespace
 
-std::string capture(const Request& request) {
+std::string capture(Request request) {
+  if (request.host) request.host->read_mappings();
   Wire wire;
   const tracer::Counters counters = tracer::counters();
   wire.number("time", seconds(CLOCK_REALTIME)).number("step", counters.step);
@@ -107,13 +106,23 @@ std::string capture(const Request& request) {
   const std::vector<bool> kept =
       relevant_vertices(heap, request.subject ? heap.find(request.subject) : kNone);
   PublicNames names(tracked, known_classes.module);
-  name_edges(python, kept, names);
+  std::vector<bool> named = kept;
+  std::optional<host::Fold> fold;
+  if (request.host) fold.emplace(python, request.host->mappings).mark(named);
+  name_edges(python, named, names);
+  if (fold) fold->extract();
   compact(heap, kept);
 
   heap.tags.write_peaks(wire);
   write(wire, heap);
   write(wire, module_paths(tracked, known_classes.module));
-  write_circumstances(wire, heap, known_classes, tracked);
+  write_circumstances(wire, known_classes, tracked);
+  write_bounds(wire, "bounds", heap.vertices, known_classes);
+  if (fold) {
+    fold->write(wire);
+    write_bounds(wire, "host_bounds", fold->vertices(), known_classes);
+    write(wire, *request.host);
+  }
   return wire.end();
 }
 

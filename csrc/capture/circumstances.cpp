@@ -28,9 +28,9 @@ int64_t cache_bound(PyObject* cache) {
   return cells && Py_SIZE(cells) ? positive(PyCell_GET(PyTuple_GET_ITEM(cells, 0))) : 0;
 }
 
-std::vector<Bound> bounds(const Heap& heap, const KnownClasses& classes) {
+std::vector<Bound> bounds(std::span<const Vertex> vertices, const KnownClasses& classes) {
   std::vector<Bound> found;
-  for (const Vertex& vertex : heap.vertices) {
+  for (const Vertex& vertex : vertices) {
     auto* object = static_cast<PyObject*>(vertex.object);
     if (vertex.kind != Kind::kObject || !object) continue;
     Bound bound{object, 0};
@@ -104,10 +104,14 @@ void write_cell_numbers(Wire& wire) {
 
 }  // namespace
 
-void write_circumstances(Wire& wire, const Heap& heap, const KnownClasses& classes,
+void write_bounds(Wire& wire, std::string_view name, std::span<const Vertex> vertices,
+                  const KnownClasses& classes) {
+  const std::vector<Bound> found = bounds(vertices, classes);
+  wire.table(name, found)("address", &Bound::address)("items", &Bound::items);
+}
+
+void write_circumstances(Wire& wire, const KnownClasses& classes,
                          const std::vector<PyObject*>& objects) {
-  const std::vector<Bound> found = bounds(heap, classes);
-  wire.table("bounds", found)("address", &Bound::address)("items", &Bound::items);
   wire.number("gc_enabled", PyGC_IsEnabled() != 0);
   wire.number("profiler_records_shapes",
               std::ranges::any_of(instances(objects, classes.profiler), records_shapes));

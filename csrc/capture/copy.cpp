@@ -1,6 +1,7 @@
 #include "capture/copy.h"
 
 #include <fcntl.h>
+#include <setjmp.h>
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -92,6 +93,7 @@ void handle(int signal, void (*handler)(int)) {
 
 // A thread that the copy lacks may have held a lock, such as malloc's. The copy then sleeps for
 // ever, which tells it apart from one that only waits for a core.
+sigjmp_buf* way_out = nullptr;
 void exit_if_asleep(int) {
   static long sleeps = 0;
   static double used = -1;
@@ -99,12 +101,23 @@ void exit_if_asleep(int) {
   getrusage(RUSAGE_SELF, &usage);
   const bool slept = std::exchange(sleeps, usage.ru_nvcsw) != usage.ru_nvcsw;
   const double now = seconds(CLOCK_PROCESS_CPUTIME_ID);
-  if (now - std::exchange(used, now) < 0.002 && slept) _exit(1);
+  if (now - std::exchange(used, now) >= 0.002 || !slept) return;
+  way_out ? siglongjmp(*way_out, 1) : _exit(1);
 }
 
 void set_watchdog(time_t period) {
   const itimerval timer{{period, 0}, {period, 0}};
   setitimer(ITIMER_REAL, &timer, nullptr);
+}
+
+// It takes the lock of each thread's arena in turn, and is not worth the capture.
+int64_t try_to_trim() {
+  sigjmp_buf here;
+  volatile int64_t freed = 0;
+  way_out = &here;
+  if (!sigsetjmp(here, 1)) freed = kernel::trim_malloc();
+  way_out = nullptr;
+  return freed;
 }
 
 void become_expendable(bool in_background) {
@@ -126,12 +139,13 @@ void become_expendable(bool in_background) {
   handle(SIGALRM, exit_if_asleep);
 }
 
-[[noreturn]] void run_copy(const Request& request, const std::vector<int>& sockets,
+[[noreturn]] void run_copy(Request& request, const std::vector<int>& sockets,
                            bool in_background) noexcept try {
   tracer::on = false;
   become_expendable(in_background);
   set_watchdog(1);
   close_files_except(sockets);
+  if (request.host) request.host->read_mappings(), request.host->freed = try_to_trim();
   const std::string message = capture(request);
   set_watchdog(0);
   for (const int socket : sockets) send_all(socket, message);

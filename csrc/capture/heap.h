@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "support/authors.h"
@@ -139,5 +140,18 @@ struct Heap {
   HashMap<Id> ids;
   Tags tags;
 };
+
+// clang-format off
+inline void write_rows(Wire& wire, std::string_view name, std::span<const Vertex> vertices) {
+  wire.table(name, vertices)("kind", &Vertex::kind)("flags", &Vertex::flags)
+      ("type", &Vertex::type)("name", &Vertex::name)("author", &Vertex::author)
+      ("address", &Vertex::address)("unseen", &Vertex::unseen);
+}
+
+inline void write_rows(Wire& wire, std::string_view name, std::span<const Edge> edges) {
+  wire.table(name, edges)("source", &Edge::source)("target", &Edge::target)
+      ("link", &Edge::link)("label", &Edge::label)("sight", &Edge::sight);
+}
+// clang-format on
 
 }  // namespace graphtrace

@@ -10,8 +10,10 @@ namespace graphtrace {
 namespace {
 
 bool is_atom(PyObject* object) {
-  return !object || PyUnicode_CheckExact(object) || PyLong_CheckExact(object) ||
-         PyFloat_CheckExact(object) || PyCode_Check(object) || object == Py_None;
+  constexpr Py_ssize_t kLongestText = 64 << 10;  // a longer one gets a name of its own
+  if (object && PyUnicode_CheckExact(object)) return PyUnicode_GET_LENGTH(object) <= kLongestText;
+  return !object || PyLong_CheckExact(object) || PyFloat_CheckExact(object) ||
+         PyCode_Check(object) || object == Py_None;
 }
 
 bool has_reset_method(PyTypeObject* type) {
@@ -35,8 +37,9 @@ TypeFacts PythonTypes::examine(PyObject* object) {
                           : type == classes.work                            ? Species::kWork
                           : PyBytes_CheckExact(object) || PyByteArray_CheckExact(object)
                               ? Species::kBytes
-                          : PyType_IS_GC(type) ? Species::kPlain
-                                               : Species::kLeaf;
+                          : PyUnicode_CheckExact(object) ? Species::kText
+                          : PyType_IS_GC(type)           ? Species::kPlain
+                                                         : Species::kLeaf;
   const int flags =
       (PyDict_Check(object) ? kMapping : 0) | (has_reset_method(type) ? kResettable : 0) |
       (is(classes.module) ? kModule : 0) | (is(classes.parameter) ? kParameter : 0) |

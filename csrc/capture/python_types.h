@@ -20,6 +20,7 @@ inline auto& known_classes = *new KnownClasses;
 enum class Species : uint8_t {
   kLeaf,  // holds no references that we could follow
   kPlain,
+  kText,
   kBytes,  // which a tensor may borrow
   kArray,
   kTensor,

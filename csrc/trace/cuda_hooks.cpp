@@ -3,6 +3,7 @@
 #include "trace/torch_hooks.h"
 
 #ifdef GRAPHTRACE_CUDA
+#include <ATen/core/CachingHostAllocator.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAFunctions.h>
 #include <dlfcn.h>
@@ -118,6 +119,12 @@ std::vector<DeviceRoom> cuda_rooms() {
   return rooms;
 }
 
+int64_t pinned_bytes() {
+  at::HostAllocator* allocator =
+      attached_in == getpid() ? at::getHostAllocator(at::kCUDA) : nullptr;
+  return allocator ? allocator->get_stats().allocated_bytes.current : 0;
+}
+
 }  // namespace graphtrace::hooks
 
 #else
@@ -133,6 +140,8 @@ void attach_to_cuda() { cuda_blocks(); }
 std::vector<Segment> cuda_segments() { return {}; }
 
 std::vector<DeviceRoom> cuda_rooms() { return {}; }
+
+int64_t pinned_bytes() { return 0; }
 
 }  // namespace graphtrace::hooks
 

@@ -51,4 +51,7 @@ std::vector<Segment> cuda_segments();
 // Of the devices that this process uses. Empty until attach_to_cuda() has succeeded.
 std::vector<DeviceRoom> cuda_rooms();
 
+// What CUDA's host allocator has pinned, in use or cached. It has no hook for single blocks.
+int64_t pinned_bytes();
+
 }  // namespace graphtrace::hooks

@@ -26,6 +26,8 @@ uint16_t boundaries = 0;               // does not
 int64_t live = 0, floor = 0, peak = 0, lowest_floor = 0;
 int64_t milestone_bytes = 1 << 16;
 uint64_t milestone_backwards = 2;
+constexpr uint64_t kFirstMilestoneClock = 1024;
+uint64_t clock_at_start = 0, milestone_clock = kFirstMilestoneClock;
 
 auto& points = *new std::vector<Sample>;
 size_t samples_per_point = 1, samples_in_last_point = 0;
@@ -173,7 +175,9 @@ uint64_t claim_node(ThreadState& thread, const Place& place, const Site* site) {
 
 [[gnu::always_inline]] inline bool has_reached_milestone() {
   const uint64_t passes = backwards.load(std::memory_order_relaxed);
-  if (live < milestone_bytes && passes < milestone_backwards) return false;
+  if (live < milestone_bytes && passes < milestone_backwards && clock < milestone_clock)
+    return false;
+  if (clock >= milestone_clock) milestone_clock += clock - clock_at_start;
   milestone_bytes = std::max(milestone_bytes, 2 * live);
   while (milestone_backwards <= passes) milestone_backwards *= 2;
   return true;
@@ -326,6 +330,12 @@ void start() {
 void stop() {
   Locked locked(tracer_lock);
   on = false;
+}
+
+void restart_milestones() {
+  Locked locked(tracer_lock);
+  clock_at_start = clock;
+  milestone_clock = clock + kFirstMilestoneClock;
 }
 
 Sample sample() {

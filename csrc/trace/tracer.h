@@ -59,6 +59,7 @@ void adopt(std::vector<OldBlock> (*list)());
 void install();
 void start();
 void stop();
+void restart_milestones();  // which come as the count of allocations doubles
 
 // Live bytes on all devices together. `floor` and `peak` cover the time since the last sample.
 struct Sample {

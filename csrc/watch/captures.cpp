@@ -45,7 +45,8 @@ void write_segments(Wire& wire) {
 }
 
 void send_heap(const Order& order, const std::vector<int>& sockets, bool list_cuda_blocks) {
-  Request request{.ended_frames = order.ended_frames};
+  Request request{.ended_frames = order.ended_frames, .host = host::figures_now()};
+  if (order.is_parting || order.occasion == Occasion::kEnd) request.host->read_mappings();
   if (list_cuda_blocks) request.cuda_blocks = hooks::cuda_blocks();
   if (order.on_agent) wait_for_tensor_destructors(kLongestWaitForThreads);
   request.others = wait_for_other_threads(kLongestWaitForThreads);
@@ -64,10 +65,11 @@ void account(double pause) {
                   std::max(known.pauses.longest, pause)};
   facts::set(std::move(known));
   const tracer::Counters now = tracer::counters();
+  const int64_t host = host_bytes();
   {
     const std::lock_guard locked(state->lock);
     state->allowance = std::max(state->allowance - 1, 0.0);
-    state->latest = {now, std::max(state->latest.most_live, now.live), pause};
+    state->latest = {now, std::max(state->latest.most_live, now.live), pause, host};
   }
   Locked locked(tracer_lock);
   piles::captured();
@@ -129,6 +131,8 @@ bool may_take(size_t most_copies) {
   state->allowance = std::min(kFreeCaptures, state->allowance + earned);
   return state->allowance >= 1;
 }
+
+int64_t host_bytes() { return kernel::resident().total() - tracer::counters().live_on_cpu; }
 
 const Latest& latest() { return state->latest; }
 

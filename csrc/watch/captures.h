@@ -10,7 +10,7 @@
 namespace graphtrace::captures {
 
 // Mirrored by graphtrace.model.messages.Ending: the error that is ending the process.
-enum class Ending : uint8_t { kUnknown, kNoError, kOtherError, kOutOfMemory };
+enum class Ending : uint8_t { kUnknown, kNoError, kOtherError, kOutOfMemory, kNoSharedMemory };
 
 struct Order {
   facts::Occasion occasion;
@@ -18,7 +18,8 @@ struct Order {
   bool with_heap = true;
   Ending ending = Ending::kUnknown;
   std::vector<python::Frame*> ended_frames{};
-  std::string only_to{};  // a supervisor's address
+  std::string only_to{};    // a supervisor's address
+  bool is_parting = false;  // so what the job has mapped may be gone before the copy looks
 };
 
 // Needs the GIL. Returns as soon as the copy exists.
@@ -30,10 +31,14 @@ bool may_take(size_t most_copies);
 // Returns how many copies are still at work. Thread-safe.
 size_t reap();
 
+// Resident memory other than tensors.
+int64_t host_bytes();
+
 struct Latest {
   tracer::Counters counters{};
   int64_t most_live = 0;  // at any capture
   double pause = 0.02;
+  int64_t host = 0;
 };
 const Latest& latest();
 

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <mutex>
 
+#include "host/kernel.h"
 #include "support/authors.h"
 #include "support/clock.h"
 
@@ -113,6 +114,7 @@ void write(Wire& wire, Occasion occasion) {
   wire.number("inherited_clock", is_forked ? at_start.clock : 0).number("is_forked", is_forked);
   // One word, which is safe to read without the GIL.
   wire.number("modules", reinterpret_cast<PyDictObject*>(loaded_modules)->ma_used);
+  kernel::write(wire, kernel::resident());
   wire.text("cuda_note", cuda_note).text("fault", tracer::fault);
   wire.texts("identity.variables", identity.variables).text("identity.name", identity.name);
   wire.number("identity.rank", identity.rank).number("identity.world_size", identity.world_size);

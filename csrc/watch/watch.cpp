@@ -6,6 +6,7 @@
 
 #include <bit>
 
+#include "host/kernel.h"
 #include "support/clock.h"
 #include "trace/listener.h"
 #include "trace/piles.h"
@@ -23,8 +24,10 @@ using facts::Occasion;
 // One capture comes at this many steps or backward passes, whatever the counters say. Nodes can
 // pile up with no allocation to show for it.
 constexpr int64_t kFirstLook = 8;
+constexpr uint64_t kFirstClock = 1024;  // likewise, in allocations
 constexpr int64_t kSampledOps = 4000;
 constexpr int64_t kSmallestChildGrowth = 1 << 20;
+constexpr int64_t kSmallestHostRise = 32 << 20, kSmallestChildHostRise = 64 << 20;
 constexpr size_t kMostCopies = 3;
 constexpr uint64_t kFailuresCaptured = 3;
 
@@ -41,6 +44,8 @@ struct State {
   int64_t next_milestone = 1, next_blind_look = kFirstLook, exits_for_progress = 0;
   int64_t largest_failure = 0, timed_step = 0;
   double timed_at = seconds();
+  int64_t host_at_start = 0;  // at the first capture
+  int64_t anonymous_at_fork = 0;
 };
 State* state = new State;
 std::atomic<bool> is_active{false}, is_paused{false}, is_ending{false};
@@ -69,8 +74,16 @@ int64_t progress(const tracer::Counters& now, const tracer::Counters& since) {
 void take(const captures::Order& order) {
   facts::refresh_identity();
   captures::take(order);
+  if (!state->host_at_start) state->host_at_start = captures::latest().host;
   state->wanted_among = 0;
   state->last_was_exit = false;
+}
+
+// Since the last capture, and by half as much as it had grown until then. The supervisor watches
+// this too, but a short job is over before it has seen a trend.
+bool host_has_risen() {
+  const int64_t then = captures::latest().host, grown = then - state->host_at_start;
+  return then && captures::host_bytes() - then >= std::max(kSmallestHostRise, grown / 2);
 }
 
 void want(size_t most_copies) {
@@ -140,6 +153,9 @@ void attend(bool at_step, bool on_agent) {
     state->next_blind_look = 2 * done;
     want(kMostCopies);
   }
+  const bool has_no_baseline =
+      !state->host_at_start && now.clock - known.at_start.clock >= kFirstClock;
+  if (has_no_baseline || host_has_risen()) want(kMostCopies);
   // If a later step runs out of memory, this shows which of its inputs has another shape.
   if (at_step && now.step == known.at_start.step + 1 && now.live > now.live_on_cpu)
     want(2 * kMostCopies);
@@ -186,12 +202,13 @@ void on_frame_exit(const frames::Exit& exit) {
         std::min(progress(now, exit.then), progress(now, latest.counters)) >= 2;
     const bool is_unseen = exit.is_outermost && now.live > 2 * latest.most_live;
     const bool is_worth_it = exit.pile_has_grown || is_unseen || (is_main && exit.had_pile) ||
-                             (has_trained && (is_main || ++state->exits_for_progress <= 3));
+                             (has_trained && (is_main || ++state->exits_for_progress <= 3)) ||
+                             (is_main && host_has_risen());
     const bool is_first = is_unseen && !latest.most_live;
     if (!is_worth_it || !(is_main || is_first ||
                           captures::may_take(exit.pile_has_grown || has_trained ? kMostCopies : 1)))
       return;
-    take({.occasion = Occasion::kFrameExit, .ended_frames = {exit.frame}});
+    take({.occasion = Occasion::kFrameExit, .ended_frames = {exit.frame}, .is_parting = is_main});
     state->last_was_exit = true;
   });
 }
@@ -220,10 +237,17 @@ void note_failure_if_unseen(Device device, const std::vector<python::Frame*>& fr
   if (!was_seen) facts::note_failure(device, 0, frames);
 }
 
+// A child has none of its parent's file pages at first, and soon reads some libraries back in.
+bool has_grown_since_fork() {
+  const kernel::Resident now = kernel::resident();
+  return std::max(now.anonymous - state->anonymous_at_fork, now.file / 2) >= kSmallestChildHostRise;
+}
+
 bool has_news_at_the_end() {
   const facts::Facts known = facts::get();
   const tracer::Counters now = tracer::counters();
-  const bool has_grown = now.live - known.at_start.live >= kSmallestChildGrowth;
+  const bool has_grown = now.live - known.at_start.live >= kSmallestChildGrowth ||
+                         (known.is_forked && has_grown_since_fork());
   if (known.identity.worker >= 0) return has_grown;
   if (known.is_forked) return has_grown || state->has_rung || state->has_looked;
   // What outlived the function was its return value, which had no name in that capture.
@@ -236,7 +260,8 @@ void take_last(Occasion occasion, bool on_agent) {
   guarded([&] {
     facts::refresh_identity();
     const bool has_news = has_news_at_the_end();
-    if (has_news || !facts::get().is_forked || agent::wake()) take({occasion, on_agent, has_news});
+    if (has_news || !facts::get().is_forked || agent::wake())
+      take({.occasion = occasion, .on_agent = on_agent, .with_heap = has_news, .is_parting = true});
   });
 }
 
@@ -285,6 +310,8 @@ void start_agent() { agent::start({look, work_on_agent, deliver}); }
 // A forked child is watched too, but starts its agent only when it has something to tell.
 void begin_anew_after_fork() {
   state = new State;
+  state->anonymous_at_fork = kernel::resident().anonymous;
+  tracer::restart_milestones();
   captures::reset();
   agent::forget_after_fork();
   frames::forget();

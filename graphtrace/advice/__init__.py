@@ -1,9 +1,10 @@
 """The cause and the fix, in the user's own names. One rule a cause; the first that fits wins."""
 
-from graphtrace.advice import cycles, graphs, machinery, native, variables
+from graphtrace.advice import cycles, graphs, host, machinery, native, variables
 from graphtrace.advice.case import Advice, Case, Rule
 
 RULES: tuple[Rule, ...] = (
+    *host.RULES,
     *native.RULES,
     *cycles.RULES,
     *machinery.RULES,

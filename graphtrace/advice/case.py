@@ -2,10 +2,11 @@
 
 import ast
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from graphtrace.advice.reference import Reference
+from graphtrace.model.host import Cache
 from graphtrace.model.paths import Anchorage, Hop, Link
 from graphtrace.model.verdict import Reason, Status
 from graphtrace.source import parsing
@@ -29,33 +30,35 @@ class Case:
     reference: Reference
     reason: Reason
     kind: str
-    store: Store | None
-    maker: Store | None  # the statement that made one of a cycle's objects
-    types: set[str]  # on the chain, and around its loop
-    hops: set[Hop]  # likewise
-    loop_has_saved_tensor: bool
-    target_type: str
-    container_type: str
-    is_mapping: bool
-    piles: bool  # many items, not one
-    holds_tensors: bool  # the references point straight at tensors
-    holds_scalars: bool
-    is_mostly_unused: bool  # its tensors use under half of their buffers
-    needs_tensors: bool  # the source passes its items to torch.stack or the like
-    chained: bool  # one graph that several passes have extended
-    has_one_leaf: bool  # however many steps the graph spans
-    link: str  # the attribute by which a linked structure goes on, if it is one
-    is_spent: bool  # backward has freed the activations, and left the nodes
-    has_run: bool  # backward has been through these very nodes
-    was_backpropagated: bool  # or through others from the same lines
-    feeds_backward: bool  # the source computes a loss from what is stored
-    is_parameters: bool
-    is_in_optimizer: bool
-    can_be_fixed: bool  # it is the user's to change, and dropping it frees something
-    bound: int | None
-    cycle: Cycle | None
-    gc_enabled: bool
-    in_ipython: bool
+    store: Store | None = None
+    maker: Store | None = None  # the statement that made one of a cycle's objects
+    types: set[str] = field(default_factory=set)  # on the chain, and around its loop
+    hops: set[Hop] = field(default_factory=set)  # likewise
+    loop_has_saved_tensor: bool = False
+    target_type: str = ""
+    container_type: str = ""
+    is_mapping: bool = False
+    piles: bool = False  # many items, not one
+    holds_tensors: bool = False  # the references point straight at tensors
+    holds_scalars: bool = False
+    is_mostly_unused: bool = False  # its tensors use under half of their buffers
+    needs_tensors: bool = False  # the source passes its items to torch.stack or the like
+    chained: bool = False  # one graph that several passes have extended
+    has_one_leaf: bool = False  # however many steps the graph spans
+    link: str = ""  # the attribute by which a linked structure goes on, if it is one
+    is_spent: bool = False  # backward has freed the activations, and left the nodes
+    has_run: bool = False  # backward has been through these very nodes
+    was_backpropagated: bool = False  # or through others from the same lines
+    feeds_backward: bool = False  # the source computes a loss from what is stored
+    is_parameters: bool = False
+    is_in_optimizer: bool = False
+    can_be_fixed: bool = True  # it is the user's to change, and dropping it frees something
+    bound: int | None = None
+    cycle: Cycle | None = None
+    gc_enabled: bool = True
+    in_ipython: bool = False
+    capacity: str = ""  # of a buffer in host memory
+    caches: list[Cache] = field(default_factory=list)
 
     @property
     def name(self) -> str:

@@ -39,7 +39,7 @@ def tensors_in_use(case: Case) -> Advice | None:
     if case.is_leak:
         return None
     if case.piles and case.bound:
-        return Advice(f"{case.name} keeps tensors, and stops growing at {case.bound:,} items.")
+        return Advice(f"{case.name} keeps its items, and stops growing at {case.bound:,} items.")
     return Advice(f"{case.name} refers to this memory.")
 
 

@@ -1,6 +1,7 @@
 """Runs the analysis on one heap, as far as it is asked to."""
 
 import hashlib
+from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
@@ -9,13 +10,16 @@ from graphtrace.explain import breakdown
 from graphtrace.explain.explainer import Explainer
 from graphtrace.explain.subject import HeapFacts, Subject
 from graphtrace.heap.holdings import Holding, Holdings
+from graphtrace.heap.host import HostHolders
 from graphtrace.heap.ledger import Growth, Ledger
 from graphtrace.heap.ownership import Ownership
 from graphtrace.heap.paths import Paths
 from graphtrace.heap.patterns import Patterns
 from graphtrace.heap.tree import Tree
 from graphtrace.heap.why import holding_of, with_parts
+from graphtrace.host.causes import of_one_process
 from graphtrace.model.finding import FindingRecord, size_order
+from graphtrace.model.host import Figures, Host
 from graphtrace.model.paths import Path
 from graphtrace.model.report import ReportRecord
 from graphtrace.model.verdict import Reason
@@ -53,7 +57,16 @@ class Diagnosis:
 
     @cached_property
     def ledger(self) -> Ledger:
-        return Ledger(self._families)
+        return Ledger(self._families, self.host.ledger if self.host else None)
+
+    @cached_property
+    def host(self) -> HostHolders | None:
+        return HostHolders(self.heap) if self.heap.host else None
+
+    def host_section(self, earlier: Iterable[Figures] = ()) -> Host | None:
+        if not (host := self.host):
+            return None
+        return of_one_process(self.heap.moment.time, [*earlier, host.figures], host.paths_by_cause)
 
     def holdings_under(self, growth: Growth) -> list[Holding]:
         """Anchored where they multiply."""
@@ -80,6 +93,7 @@ class Diagnosis:
             by_module=breakdown.by_module(heap.sites, sizes),
             timeline=heap.moment.timeline,
             peak=heap.moment.peak,
+            host=self.host_section(),
             notes=list(heap.moment.notes),
         )
 

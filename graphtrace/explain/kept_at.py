@@ -37,6 +37,18 @@ def find_maker(heap: Heap, types: list[str], executed: set[Frame]) -> Kept | Non
     return None
 
 
+def find_call(heap: Heap, functions: tuple[str, ...]) -> Kept | None:
+    """The one statement that calls any of these."""
+    found = [
+        Kept(file, store)
+        for file in user_files(heap, set())
+        for name in functions
+        for store in heap.sources.stores_to(file, name)
+        if store.how == "call"
+    ]
+    return found[0] if len(found) == 1 else None
+
+
 def uses_of(heap: Heap, reference: Reference, kept: Kept | None, executed: set[Frame]) -> list[Use]:
     """What the user's source does with the reference's container."""
     scope = _scope(reference) if reference.is_variable else "."

@@ -1,18 +1,22 @@
 """Follows each growing holder from capture to capture, and keeps the judge's latest word on it."""
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from graphtrace.explain.diagnosis import MOST_HOLDERS, Diagnosis
+from graphtrace.growth import host
 from graphtrace.growth.ignore import Ignore
-from graphtrace.growth.judge import judge, raises_alarm
+from graphtrace.growth.judge import judge
 from graphtrace.growth.suspect import Look, Suspect
+from graphtrace.growth.track import Track
 from graphtrace.heap.holdings import joined
+from graphtrace.heap.host import HostLedger
 from graphtrace.heap.ledger import Growth, Ledger
 from graphtrace.model.evidence import Evidence, Fate, Setting
-from graphtrace.model.finding import Explanation, FindingRecord, size_order
-from graphtrace.model.paths import Hop, Link, Path
+from graphtrace.model.finding import FindingRecord, size_order
+from graphtrace.model.host import HOST
+from graphtrace.model.paths import Path
 from graphtrace.model.report import ReportRecord
 from graphtrace.model.verdict import Reason, Status
 from graphtrace.snapshots.schema import SEQUENCE_BITS, Flag
@@ -23,60 +27,10 @@ SMALLEST_LISTED = 256 << 10  # of what merely grows
 REGROWTH = 8
 
 
-@dataclass
-class Track:
-    shapes: list[Path]
-    sites: frozenset[int]
-    evidence: Evidence
-    finding: FindingRecord
-    # Made at once, while its capture is at hand. Graphs may turn out to be a leak later.
-    explanation: Explanation
-    is_explained_as_leak: bool
-    clock: int  # when it was last seen
-    middle_node: int
-    device: str
-    cost_per_second: float
-    is_local: bool
-    is_thread_local: bool
-    clock_span: int  # that its items were made over
-    emptied_at_cost: int = 0
-    is_present: bool = True
-
-    @property
-    def status(self) -> Status:
-        return self.finding.status
-
-    @property
-    def raises_alarm(self) -> bool:
-        return raises_alarm(self.evidence)
-
-    @property
-    def has_steady_rate(self) -> bool:
-        """What is replaced, or was made in one burst, says nothing of when memory will run out."""
-        first, now = self.evidence.readings[0], self.evidence.readings[-1]
-        was_seen_growing = self.finding.bytes_per_step is not None or first.cost < now.cost
-        return was_seen_growing and not self.evidence.has_dropped_items
-
-    def is_same(self, other: "Track") -> bool:
-        """By its path, or by the line that made it: memory may pass from one name to another."""
-        shares_line = bool(self.sites & other.sites) and self.clock != other.clock
-        return shares_line or any(
-            mine == theirs or (self.clock != other.clock and _are_nested(mine, theirs))
-            for mine in self.shapes
-            for theirs in other.shapes
-        )
-
-    def revise(self, evidence: Evidence) -> None:
-        self.evidence, reason = evidence, judge(evidence)
-        told = self.explanation
-        if self.is_explained_as_leak and reason.status != Status.LEAK:
-            told = replace(told, fix="", fixed_line=None, gradients="")
-        self.finding = replace(self.finding, reason_code=reason, _explanation=told)
-
-
 class History:
     def __init__(self, ignore: Ignore | None = None) -> None:
         self.tracks: list[Track] = []
+        self.inherited_host: HostLedger | None = None  # what a forked child started with
         self._ledgers: list[Ledger] = []
         self._ignore = ignore or Ignore()
 
@@ -97,6 +51,7 @@ class History:
         suspects = [each for each in suspects if each.is_worth_a_look()]
         judged = [Judged(each, *self._evidence(each, now)) for each in suspects]
         fresh = [_track(*each) for each in _one_for_each_cause(judged, now, growth)]
+        fresh += self._host_tracks(now, look, fresh)
         left = [
             each
             for each in self.tracks
@@ -114,6 +69,26 @@ class History:
         self.tracks = ranked[:MOST_TRACKS]
         self.remember(now.ledger)
 
+    def _host_tracks(self, now: Diagnosis, look: Look, of_tensors: list[Track]) -> list[Track]:
+        if not now.host:
+            return []
+        earlier, clock = self.host_ledgers, now.ledger.clock
+        # Where one container piles up both, the larger part says it all.
+        found = [
+            each
+            for each in host.tracks(now.host, earlier, look, clock)
+            if not any(_outweighs(other, each) for other in of_tensors)
+        ]
+        # The size of a graph's nodes, and of a tensor's own objects, is only an estimate.
+        if not any(each.status == Status.LEAK for each in (*of_tensors, *found)):
+            found += filter(None, [host.native_track([*earlier, now.host.ledger], look, clock)])
+        return found
+
+    @property
+    def host_ledgers(self) -> list[HostLedger]:
+        own = [each.host for each in self._ledgers]
+        return [each for each in (self.inherited_host, *own) if each]
+
     def end(self) -> None:
         """The job has ended with nothing changed since the last capture."""
         for track in self.tracks:
@@ -123,10 +98,14 @@ class History:
     def heeded(self) -> list[Track]:
         return [each for each in self.tracks if not self._ignore.covers(each.finding.paths)]
 
+    def unless_ignored(self, findings: list[FindingRecord]) -> list[FindingRecord]:
+        return [each for each in findings if not self._ignore.covers(each.paths)]
+
     def report(
         self, now: Diagnosis, most_holders: int = MOST_HOLDERS
     ) -> ReportRecord[FindingRecord]:
-        return self.with_verdicts(now.report(most_holders))
+        host_section = now.host_section(each.figures for each in self.host_ledgers[:1])
+        return replace(self.with_verdicts(now.report(most_holders)), host=host_section)
 
     def with_verdicts(self, report: ReportRecord[FindingRecord]) -> ReportRecord[FindingRecord]:
         heeded = self.heeded()
@@ -203,9 +182,9 @@ def _track(suspect: Suspect, evidence: Evidence, emptied_at_cost: int) -> Track:
         finding.explanation,
         finding.status == Status.LEAK,
         clock,
-        suspect.middle_node,
         suspect.device,
         suspect.cost_per_second(finding),
+        suspect.middle_node,
         suspect.subject.frame is not None,
         suspect.subject.passes_through(Flag.THREAD_LOCAL),
         clock - (suspect.oldest_clock or 0),
@@ -247,14 +226,17 @@ def _outlives(old: Track, fresh: list[Track], now: Diagnosis, look: Look) -> boo
     return old.status == Status.LEAK or not successors
 
 
-def _are_nested(*paths: Path) -> bool:
-    """One leads into the other's items. A later capture may show which part of them grows."""
-    outer, inner = sorted(paths, key=lambda each: len(each.hops))
-    is_pile = outer.hops[-1:] == (Hop(Link.ITEM),)
-    return is_pile and outer == Path(inner.root, inner.hops[: len(outer.hops)])
+def _outweighs(of_tensors: Track, of_host: Track) -> bool:
+    (path,) = of_host.shapes
+    is_inside = any(
+        path.covers(Path(each.root, each.hops[: len(path.hops)])) for each in of_tensors.shapes
+    )
+    return is_inside and of_tensors.evidence.readings[-1].cost >= of_host.finding.held_bytes
 
 
 def _is_in(track: Track, now: Diagnosis) -> bool:
+    if track.device == HOST:
+        return bool(now.host and any(e.items_path in track.shapes for e in now.host.all))
     return any(now.ledger.amount(shape).items for shape in track.shapes)
 
 

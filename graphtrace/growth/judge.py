@@ -1,6 +1,7 @@
 """The one judge. It is a pure function of a holder's evidence, and every interface calls it."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 from graphtrace.model.evidence import Births, Data, Evidence, Fate, Graphs, Keeper, Setting
 from graphtrace.model.verdict import Reason, Status
@@ -11,6 +12,7 @@ FEWEST_PASSES_WITHOUT_STEPS = 32  # fewer are a few samples or folds
 STEADY_SHARE_OF_STEPS = 1 / 3
 # Under both of these a pass, it is a log of a few numbers.
 SMALLEST_BYTES, SMALLEST_COST = 1 << 10, 8 << 10
+SMALLEST_NATIVE_LEAK = 256 << 20
 
 ALARM_STEPS = 32  # long enough to outlast a warm-up
 ALARM_SECONDS, ALARM_SECONDS_IF_LARGE = 10.0, 3.0
@@ -21,6 +23,10 @@ ALARM_COST_IF_IN_DOUBT = 1 << 30
 def judge(evidence: Evidence) -> Reason:
     if evidence.keeper == Keeper.SCRATCH:
         return Reason.SCRATCH
+    if evidence.keeper in (Keeper.MAPPED_FILE, Keeper.MADE_IN_ADVANCE):
+        return _judge_pages(evidence)
+    if evidence.keeper in (Keeper.NATIVE, Keeper.NATIVE_CACHE):
+        return _judge_native(evidence)
     graphs, data = evidence.graphs, evidence.data
     grown = [each.births for each in (graphs, data) if each and _has_grown(evidence, each)]
     if not grown:
@@ -102,6 +108,30 @@ def _has_stopped(evidence: Evidence, births: Births) -> bool:
         return True
     # What grows with the steps has not stopped just because the steps have.
     return births.steps < 2 and births.idle > max(3 * births.longest_gap, 0.5)
+
+
+def _judge_pages(evidence: Evidence) -> Reason:
+    if evidence.readings[-1].cost <= evidence.readings[0].cost:
+        return Reason.NO_GROWTH
+    if evidence.keeper == Keeper.MAPPED_FILE:
+        return Reason.FILE_PAGES
+    return Reason.STOPPED if _is_level(evidence) else Reason.FILLS_BUFFER
+
+
+def _judge_native(evidence: Evidence) -> Reason:
+    """Nothing shows whether it is still wanted, so only a long and even rise is a leak."""
+    readings, (first, now) = evidence.readings, (evidence.readings[0], evidence.readings[-1])
+    middle = min(readings, key=lambda each: abs(each.time - (first.time + now.time) / 2))
+    if not first.time < middle.time < now.time:
+        return Reason.NATIVE_GROWTH
+    early = (middle.cost - first.cost) / (middle.time - first.time)
+    late = (now.cost - middle.cost) / (now.time - middle.time)
+    if 8 * late < early:
+        return Reason.STOPPED
+    rises = sum(b.cost - a.cost >= now.cost / 16 for a, b in pairwise(readings))
+    is_even = early <= 3 * late <= 9 * early and rises >= FEWEST_PASSES_IF_LARGE
+    is_leak = is_even and now.cost >= SMALLEST_NATIVE_LEAK and evidence.keeper == Keeper.NATIVE
+    return Reason.NATIVE_LEAK if is_leak and evidence.fate != Fate.GONE else Reason.NATIVE_GROWTH
 
 
 def _judge_cycles(evidence: Evidence, births: Births) -> Reason:

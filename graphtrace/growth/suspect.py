@@ -11,6 +11,7 @@ from graphtrace.explain.diagnosis import finding_of
 from graphtrace.explain.subject import HeapFacts, Subject
 from graphtrace.growth import births
 from graphtrace.growth.judge import FEWEST_PASSES_IF_LARGE, FEWEST_PASSES_WITHOUT_STEPS
+from graphtrace.growth.usage import Usage
 from graphtrace.heap import graph
 from graphtrace.heap.holdings import Holding
 from graphtrace.heap.ledger import Growth
@@ -20,7 +21,6 @@ from graphtrace.model.paths import Anchorage, Hop, Link
 from graphtrace.model.verdict import Reason
 from graphtrace.snapshots.heap import NODE_WEIGHT
 from graphtrace.snapshots.schema import Array, Flag
-from graphtrace.source.uses import Way
 
 JOINING_OPS = {f"aten::{op}" for op in ("cat", "concat", "concatenate", "vstack", "hstack")}
 SELF, TEMPORARY = Hop(Link.ATTRIBUTE, "self"), Hop(Link.INNER, "temporary")
@@ -111,9 +111,6 @@ class Suspect:
         if passes < FEWEST_PASSES_IF_LARGE:
             return Evidence(self.readings, graphs, data, self._keeper(), setting=self.look.setting)
         store, devices = subject.kept and subject.kept.store, self.look.device_bytes
-        # A Dataset's cache has at most one entry for each index.
-        is_datasets = bool(store and store.function.endswith(".__getitem__") and store.subscripts)
-        is_datasets &= self._source_has(Way.LOOKED_UP) or self._source_has(Way.INDEXED)
         return Evidence(
             self.readings,
             graphs,
@@ -122,7 +119,7 @@ class Suspect:
             fate=Fate.LAST_SEEN if self.look.is_last else Fate.ALIVE,
             setting=self.look.setting,
             bound=subject.bound,
-            is_bounded_in_source=self._source_has(Way.BOUNDED) or is_datasets,
+            is_bounded_in_source=self._usage.is_bounded,
             is_added_to_in_source=bool(store) or subject.cycle is not None,
             has_dropped_items=has_dropped_items and not self._is_rebuilt,
             device_bytes=devices.get(self.device),
@@ -133,8 +130,9 @@ class Suspect:
         sizes = self.heap.bytes_by_device(self.heap.row[self.subject.buffers])
         return "cpu" if self.subject.is_spent else max(sizes, key=sizes.__getitem__, default="cpu")
 
-    def _source_has(self, *ways: Way) -> bool:
-        return any(use.way in ways for use in self.subject.uses)
+    @cached_property
+    def _usage(self) -> Usage:
+        return Usage(self.subject.kept, self.subject.uses)
 
     def _keeper(self) -> Keeper:
         subject, tree = self.subject, self.subject.tree
@@ -235,30 +233,13 @@ class Suspect:
         # No op sees what is read through NumPy, so there the source has the last word.
         is_unseen = not len(made) or subject.holds_arrays
         was_all_read = 8 * np.count_nonzero(share_then >= 1) >= 3 * len(subject.buffers)
+        will_be_joined = self.look.setting == Setting.WATCHED and self._usage.joins(is_unseen)
         return Data(
             times,
             is_views=subject.kind == "view",
-            is_read_again=is_read
-            or self._source_has(Way.SAMPLED)
-            or (
-                is_unseen and self._source_has(Way.INDEXED) and not self._source_has(Way.LOOKED_UP)
-            ),
-            is_joined=(is_read and bool(was_all_read)) or self._will_be_joined(is_unseen),
-            may_be_used=subject.passes_through(Flag.RESETTABLE)
-            or self._source_has(Way.WHOLE, Way.LOOKED_UP, Way.INDEXED, Way.EMPTIED),
-        )
-
-    def _will_be_joined(self, anywhere: bool) -> bool:
-        """By code that is sure to run: the function that adds to it, or the one that owns it."""
-        kept = self.subject.kept
-        if self.look.setting != Setting.WATCHED:
-            return False
-        return any(
-            anywhere
-            or use.in_scope in (use.scope, "")
-            or (kept and use.function == kept.store.function)
-            for use in self.subject.uses
-            if use.way in (Way.WHOLE, Way.PASSED)
+            is_read_again=is_read or self._usage.reads_again(is_unseen),
+            is_joined=(is_read and bool(was_all_read)) or will_be_joined,
+            may_be_used=subject.passes_through(Flag.RESETTABLE) or self._usage.may_be_used,
         )
 
     def finding(self, reason: Reason) -> FindingRecord:

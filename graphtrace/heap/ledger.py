@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 
+from graphtrace.heap.host import HostLedger
 from graphtrace.heap.patterns import RESTART, Patterns
 from graphtrace.model.paths import Path
 from graphtrace.snapshots.schema import Kind
@@ -26,8 +27,8 @@ def total(amounts: Iterable[Amount]) -> Amount:
 class Ledger:
     """Small enough to keep for the life of a job, unlike the capture that it sums up."""
 
-    def __init__(self, patterns: Patterns) -> None:
-        moment = patterns.heap.moment
+    def __init__(self, patterns: Patterns, host: HostLedger | None) -> None:
+        moment, self.host = patterns.heap.moment, host
         self.step, self.time, self.clock = moment.step or 0, moment.time, moment.clock
         self.amounts: dict[Path, Amount] = {}
         for each in patterns.all:

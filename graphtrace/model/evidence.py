@@ -13,6 +13,10 @@ class Keeper(Enum):
     SCRATCH = auto()  # torch's workspaces, and blocks that wait for a stream
     GARBAGE = auto()  # the collector will free it
     UNREACHABLE = auto()  # no name leads to it, and the collector will not free it
+    MADE_IN_ADVANCE = auto()  # a buffer whose pages become resident as they are written
+    MAPPED_FILE = auto()
+    NATIVE = auto()  # host memory that no object explains
+    NATIVE_CACHE = auto()  # likewise, where one of torch's caches may
 
 
 class Fate(Enum):

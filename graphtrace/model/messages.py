@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from enum import IntEnum, IntFlag, StrEnum
 
+from graphtrace.model.host import Resident
 from graphtrace.model.places import Frame
 
 TOKEN_LENGTH = 32
@@ -25,6 +26,7 @@ class Ending(IntEnum):
     NO_ERROR = 1
     OTHER_ERROR = 2
     OUT_OF_MEMORY = 3
+    NO_SHARED_MEMORY = 4
 
 
 class Wish(IntFlag):
@@ -92,6 +94,7 @@ class Facts:
     step: int = 0
     live: int = 0
     live_on_cpu: int = 0
+    resident: Resident = Resident()
     floor: int = 0  # the least that was live since the last status
     clock: int = 0
     backward_passes: int = 0

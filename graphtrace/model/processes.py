@@ -4,11 +4,15 @@ import os
 import time
 from typing import NamedTuple
 
+PF_FORKNOEXEC = 0x40
+
 
 class Stat(NamedTuple):
     parent: int
     ticks_at_start: int  # tells it from a later process with its pid
     is_dead: bool
+    name: str
+    is_forked: bool  # and has not called exec()
 
     @property
     def started(self) -> float:
@@ -28,13 +32,13 @@ def read(pid: int, name: str) -> bytes:
 
 
 def stat(pid: int) -> Stat | None:
-    fields = read(pid, "stat").rpartition(b")")[2].split()
+    head, _, tail = read(pid, "stat").rpartition(b")")
+    if not (fields := tail.split()):
+        return None
     # A process whose first thread has ended shows as a zombie while its other threads run.
-    return (
-        Stat(int(fields[1]), int(fields[19]), fields[0] in b"ZX" and int(fields[17]) < 2)
-        if fields
-        else None
-    )
+    is_dead = fields[0] in b"ZX" and int(fields[17]) < 2
+    name, is_forked = os.fsdecode(head.partition(b"(")[2]), bool(int(fields[6]) & PF_FORKNOEXEC)
+    return Stat(int(fields[1]), int(fields[19]), is_dead, name, is_forked)
 
 
 def is_alive(pid: int, then: Stat | None) -> bool:

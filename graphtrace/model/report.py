@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import Generic, NamedTuple, TypeVar
 
 from graphtrace.model.finding import FindingRecord
+from graphtrace.model.host import Host
 from graphtrace.model.peak import Part, Peak, Tensors
 from graphtrace.model.places import LineTotal, ModuleTotal, Place
 from graphtrace.model.records import Row
@@ -122,6 +123,7 @@ class Summary:
     notes: list[str] = field(default_factory=list)
     unwatched: list[str] = field(default_factory=list)
     peak: Peak | None = None
+    host: Host | None = None
     out_of_memory: OutOfMemory | None = None
     caught: Caught | None = None
     processes: list[Process] = field(default_factory=list)

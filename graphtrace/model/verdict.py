@@ -16,6 +16,7 @@ class Reason(StrEnum):
     PINS_BUFFERS = "pins_buffers"
     UNREACHABLE = "unreachable"
     HAS_BECOME_LARGE = "has_become_large"
+    NATIVE_LEAK = "native_leak"
     GREW = "grew"  # in reports of release 0.1, which gave no reasons
 
     READ_AGAIN = "read_again"
@@ -28,6 +29,10 @@ class Reason(StrEnum):
     AWAITS_BACKWARD = "awaits_backward"
     AWAITS_COLLECTOR = "awaits_collector"
     LIBRARY_AT_WORK = "library_at_work"
+    FILLS_BUFFER = "fills_buffer"
+    FILE_PAGES = "file_pages"
+    COPIED_BY_WORKERS = "copied_by_workers"
+    NATIVE_GROWTH = "native_growth"
 
     NO_GROWTH = "no_growth"
     STOPPED = "stopped"
@@ -52,6 +57,7 @@ _LEAKS = {
     Reason.PINS_BUFFERS,
     Reason.UNREACHABLE,
     Reason.HAS_BECOME_LARGE,
+    Reason.NATIVE_LEAK,
     Reason.GREW,
 }
 _HOLDERS = {Reason.NO_GROWTH, Reason.STOPPED, Reason.ONE_PASS, Reason.SCRATCH}

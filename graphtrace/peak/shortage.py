@@ -7,8 +7,8 @@ from graphtrace.advice import libraries
 from graphtrace.advice.libraries.trouble import Trouble
 from graphtrace.explain import breakdown
 from graphtrace.explain.diagnosis import Diagnosis
-from graphtrace.growth.history import Track
 from graphtrace.growth.judge import judge
+from graphtrace.growth.track import Track
 from graphtrace.model.evidence import Fate
 from graphtrace.model.messages import Facts
 from graphtrace.model.paths import Path

@@ -3,7 +3,8 @@
 from graphtrace.model import units
 from graphtrace.model.finding import FindingRecord as Finding
 from graphtrace.model.places import LineTotal, location
-from graphtrace.reports import peaks, wording
+from graphtrace.model.verdict import Reason
+from graphtrace.reports import host, peaks, wording
 from graphtrace.reports.style import Page, printable
 from graphtrace.reports.wording import Report
 
@@ -15,6 +16,8 @@ def render(report: Report, colour: bool = False) -> str:
     for gap in wording.unwatched(report):
         page.paragraph(gap, indent=0, style="bad")
     page.gap()
+    if report.host and host.is_urgent(report.host):
+        host.write(page, report.host)
     if report.out_of_memory:
         peaks.write_out_of_memory(page, report.out_of_memory)
     for number, leak in enumerate(report.leaks[:MOST_LEAKS], 1):
@@ -23,6 +26,9 @@ def render(report: Report, colour: bool = False) -> str:
     page.paragraph(wording.verdict(report), indent=0, style="title")
     if report.peak and not report.out_of_memory:
         page.paragraph(peaks.highest(report.peak), indent=0)
+    is_explained = report.host and report.measured and host.is_notable(report.host)
+    if report.host and not is_explained:
+        page.paragraph(host.summary(report.host), indent=0)
     if report.caught:
         page.gap()
         page.paragraph(peaks.caught(report.caught), indent=0, style="title")
@@ -31,6 +37,8 @@ def render(report: Report, colour: bool = False) -> str:
         elif report.caught.largest:
             page.paragraph(peaks.title(report.caught.largest))
     _growing(page, report)
+    if report.host and is_explained and not host.is_urgent(report.host):
+        host.write(page, report.host)
     _holders(page, report)
     if not report.holders or not all(process.finished for process in report.processes):
         _lines(page, "Live bytes by line", report.by_line)
@@ -91,6 +99,8 @@ def _growing(page: Page, report: Report) -> None:
         )
         if (told := each.explanation).fix:
             page.paragraph(f"{told.cause} Fix: {told.fix}", indent=12)
+        elif each.reason_code == Reason.FILLS_BUFFER:
+            page.paragraph(told.cause, indent=12)
 
 
 def _holders(page: Page, report: Report) -> None:

@@ -4,9 +4,11 @@ from typing import Any
 
 from graphtrace.model import units
 from graphtrace.model.finding import FindingRecord as Finding
+from graphtrace.model.host import Cause
 from graphtrace.model.places import Place, location
 from graphtrace.model.report import ReportRecord
 from graphtrace.model.verdict import Reason, Status
+from graphtrace.reports import host
 
 Report = ReportRecord[Any]
 REASONS = {
@@ -16,6 +18,7 @@ REASONS = {
     Reason.PINS_BUFFERS: "it grows, and its items keep buffers that are mostly unused",
     Reason.UNREACHABLE: "it grows, no name leads to it, and the collector will not free it",
     Reason.HAS_BECOME_LARGE: "it grows now and then, and has become large",
+    Reason.NATIVE_LEAK: "it grows at an even rate, and has become large",
     Reason.GREW: "it grew through the whole measured span",
     Reason.READ_AGAIN: "its old items are read again",
     Reason.EMPTIED: "it is emptied from time to time",
@@ -27,11 +30,18 @@ REASONS = {
     Reason.AWAITS_BACKWARD: "its graphs may be waiting for one backward pass",
     Reason.AWAITS_COLLECTOR: "it is garbage that waits for the collector",
     Reason.LIBRARY_AT_WORK: "a running call is still gathering it",
+    Reason.FILLS_BUFFER: "it fills a buffer that was made in advance",
+    Reason.FILE_PAGES: "it is the pages of a mapped file",
+    Reason.COPIED_BY_WORKERS: "forked workers copy it as they read it, up to its own size each",
+    Reason.NATIVE_GROWTH: "nothing shows whether native code still needs it",
     Reason.NO_GROWTH: "it was not seen to grow",
     Reason.STOPPED: "it has stopped growing",
     Reason.ONE_PASS: "it is the graph of one pass",
     Reason.SCRATCH: "it is torch's own working memory",
 }
+KINDS = {"graph": "autograd graphs", "view": "buffers behind small views", "tensor": "tensors"}
+KINDS |= {"cycle": "itself", **{e.value: label for e, label in host.LABELS.items()}}
+KINDS |= {Cause.NATIVE.value: "memory"}
 MOST_PATHS, MOST_PATHS_TO_DROP = 4, 16
 
 
@@ -51,8 +61,7 @@ def headline(finding: Finding) -> str:
 
 
 def holds(finding: Finding) -> str:
-    what = {"graph": "autograd graphs", "view": "buffers behind small views", "tensor": "tensors"}
-    what["cycle"] = "itself"
+    what = KINDS[finding.explanation.kind]
     held = by_device(finding.bytes_by_device) or units.counted(finding.nodes, "node")
     if finding.shared_bytes > finding.bytes:
         held = f"{units.size(finding.bytes + finding.shared_bytes)}, shared"
@@ -64,8 +73,8 @@ def holds(finding: Finding) -> str:
         size = units.size(finding.bytes_per_second)
         rate = f"growing by {size} a second" if finding.bytes_per_second else "growing by nodes"
     else:
-        return f"holds {what[finding.explanation.kind]} ({held})"
-    return f"holds {what[finding.explanation.kind]}, {rate} ({held})"
+        return f"holds {what} ({held})"
+    return f"holds {what}, {rate} ({held})"
 
 
 def where(finding: Finding, report: Report) -> str:
@@ -99,7 +108,7 @@ def frees(finding: Finding) -> str:
         else f"Dropping {listed(finding.paths, most=MOST_PATHS_TO_DROP)}"
     )
     sentences = []
-    if amounts:
+    if amounts and finding.explanation.kind not in (Cause.NATIVE, Cause.COPY_ON_WRITE):
         sentences.append(
             f"{action} frees {'' if finding.exact else 'at least '}{' and '.join(amounts)}."
         )

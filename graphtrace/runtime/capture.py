@@ -25,13 +25,17 @@ if TYPE_CHECKING:
 LONGEST_WAIT_SECONDS = 60
 
 
-def capture(subject: object = None, error: BaseException | None = None) -> Heap:
+def capture(
+    subject: object = None, error: BaseException | None = None, with_host: bool = True
+) -> Heap:
     """Keeps `subject` even if it leads to no tensor. `error`'s frames count as running."""
     native, deadline = extension(), time.monotonic() + LONGEST_WAIT_SECONDS
     # By id(), since an argument on the value stack would count as a reference from native code.
     subject_id = 0 if subject is None else id(subject)
     while not (
-        content := native.capture(cuda.can_list_blocks(), subject_id, errors.frames_of(error))
+        content := native.capture(
+            cuda.can_list_blocks(), subject_id, errors.frames_of(error), with_host
+        )
     ):
         if time.monotonic() > deadline:
             raise GraphtraceError(

@@ -8,6 +8,7 @@ import types
 from graphtrace.model.messages import Ending
 
 CPU = -1
+SHARED_MEMORY_ERRORS = ("out of shared memory", "allocate shared memory", "to file </torch_")
 
 
 def causes(error: BaseException | None) -> list[BaseException]:
@@ -29,6 +30,8 @@ def ending_of(error: BaseException | None) -> tuple[Ending, int]:
     for each in causes(error):
         message = each.args[0] if isinstance(each, RuntimeError) and each.args else ""
         message = message if isinstance(message, str) else ""
+        if any(words in message for words in SHARED_MEMORY_ERRORS):
+            return Ending.NO_SHARED_MEMORY, CPU
         on_cuda = isinstance(each, torch.OutOfMemoryError) or "out of memory" in message
         if on_cuda and torch.cuda.is_initialized():
             return Ending.OUT_OF_MEMORY, torch.cuda.current_device()

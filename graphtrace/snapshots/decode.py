@@ -6,14 +6,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from graphtrace.model.host import Figures, Resident
 from graphtrace.model.report import Sample
-from graphtrace.snapshots.heap import Heap, Moment
+from graphtrace.snapshots.heap import NODE_WEIGHT, TENSOR_OBJECTS, Heap, Moment
 from graphtrace.snapshots.peaks import read_peak
 from graphtrace.snapshots.schema import (
     Array,
     Buffers,
     Edges,
     Frames,
+    HostSizes,
+    HostTables,
     Kind,
     Nodes,
     SiteRows,
@@ -25,6 +28,7 @@ from graphtrace.snapshots.wire import Message
 from graphtrace.source.sources import Sources
 from graphtrace.source.texts import Texts
 
+RECENT_POINTS = 16  # of the timeline, which show how high a step goes
 ModulePaths = Mapping[tuple[int, int], str]  # by a module's address and its type's
 
 
@@ -112,7 +116,7 @@ def read_heap(message: Message, texts: Texts, notes: list[str]) -> Heap:
 
     sources, vertices = Sources(texts), message.table("vertices")
     moment.peak = read_peak(message, sites, sources)
-    return Heap(
+    heap = Heap(
         sites.strings,
         Vertices(**vertices, bound=_bounds(vertices, message.table("bounds"))),
         Edges(**message.table("edges")),
@@ -123,6 +127,33 @@ def read_heap(message: Message, texts: Texts, notes: list[str]) -> Heap:
         sites.rows,
         moment,
         sources,
+    )
+    if "host_sizes.items" in message:
+        vertices = message.table("host_vertices")
+        heap.host = HostTables(
+            Vertices(**vertices, bound=_bounds(vertices, message.table("host_bounds"))),
+            Edges(**message.table("host_edges")),
+            HostSizes(**message.table("host_sizes")),
+        )
+        moment.host = _host_figures(message, heap)
+    return heap
+
+
+def read_resident(message: Message) -> Resident:
+    return Resident(*(message.number(f"resident.{name}") for name in Resident._fields))
+
+
+def _host_figures(message: Message, heap: Heap) -> Figures:
+    numbers = {name: column.item() for name, column in message.table("host").items()}
+    recent = heap.moment.timeline[-RECENT_POINTS:]
+    is_all_on_cpu = (heap.buffers.device == heap.string_id("cpu")).all()
+    highest = max((each.peak for each in recent if is_all_on_cpu), default=0)
+    return Figures(
+        resident=read_resident(message),
+        tensor_objects=NODE_WEIGHT * len(heap.nodes.key) + TENSOR_OBJECTS * len(heap.tensors.used),
+        reused=max(highest - numbers["tensors"], 0),
+        **{name: message.number(f"host_whole.{name}") for name in ("arrays", "objects", "figures")},
+        **numbers,
     )
 
 

@@ -13,7 +13,7 @@ from graphtrace.model.messages import (
     Segment,
 )
 from graphtrace.model.places import Frame
-from graphtrace.snapshots.decode import device_name
+from graphtrace.snapshots.decode import device_name, read_resident
 from graphtrace.snapshots.wire import Message
 
 NUMBERS = ["time", "step", "live", "live_on_cpu", "floor", "clock", "backward_passes"]
@@ -26,6 +26,7 @@ def read_facts(message: Message) -> Facts:
     return Facts(
         occasion=Occasion(number("occasion")),
         **{name: number(name) for name in NUMBERS if name in message},
+        resident=read_resident(message),
         cuda_note=message.text("cuda_note"),
         fault=message.text("fault"),
         identity=Identity(

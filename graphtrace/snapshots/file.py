@@ -14,8 +14,8 @@ from graphtrace.model.authors import Author
 from graphtrace.model.files import replacing
 from graphtrace.model.paths import Link
 from graphtrace.model.records import from_json, to_json
-from graphtrace.snapshots.heap import TABLES, Heap, Moment
-from graphtrace.snapshots.schema import PHASES, Array, Kind, Sight
+from graphtrace.snapshots.heap import HOST_TABLES, TABLES, Heap, Moment
+from graphtrace.snapshots.schema import PHASES, Array, HostTables, Kind, Sight
 from graphtrace.source.sources import Sources
 
 FORMAT, VERSION = "graphtrace-snapshot", 2
@@ -30,11 +30,16 @@ ADDED_IN_VERSION_2 = {
 }
 
 
+def _tables(heap: Heap) -> dict[str, object]:
+    host = vars(heap.host) if heap.host else {}
+    return {n: getattr(heap, n) for n in TABLES} | {f"host_{n}": t for n, t in host.items()}
+
+
 def write(heap: Heap, path: Path) -> None:
     columns = {
         f"{table}.{name}": column
-        for table in TABLES
-        for name, column in vars(getattr(heap, table)).items()
+        for table, content in _tables(heap).items()
+        for name, column in vars(content).items()
     }
     header = {
         "format": FORMAT,
@@ -111,14 +116,20 @@ def _read(archive: zipfile.ZipFile, path: Path) -> Heap:
         sources=Sources.from_json(header["sources"]),
         **tables,
     )
+    if heap.moment.host:
+        host: dict[str, Any] = {
+            table: cls(*(column(f"host_{table}.{each.name}") for each in dataclasses.fields(cls)))
+            for table, cls in HOST_TABLES.items()
+        }
+        heap.host = HostTables(**host)
     _validate(heap)
     return heap
 
 
 def _validate(heap: Heap) -> None:
     """The graph routines trust their indexes, so a bad one must stop here."""
-    for table in TABLES:
-        if len({len(column) for column in vars(getattr(heap, table)).values()}) != 1:
+    for table, content in _tables(heap).items():
+        if len({len(column) for column in vars(content).values()}) != 1:
             raise ValueError(f"the columns of {table} differ in length")
     v, e, t, n, b = heap.vertices, heap.edges, heap.tensors, heap.nodes, heap.buffers
     f, s = heap.frames, heap.site_rows
@@ -141,6 +152,19 @@ def _validate(heap: Heap) -> None:
         (0, len(Sight), [e.sight]),
         (0, len(PHASES), [s.phase]),
     ]
+    if heap.host:
+        v, e, sizes = heap.host.vertices, heap.host.edges, heap.host.sizes
+        texts = [v.type, v.name, sizes.item_type, e.label[e.link != Link.INDEX]]
+        ranges += [
+            (0, len(heap.strings), texts),
+            (0, len(v.kind), [e.source, e.target, np.diff(e.source)]),
+            (1, len(v.kind), [e.target - e.source]),  # a parent comes before its children
+            (-1, len(v.kind), [sizes.sharer]),
+            (0, 1, [np.array([len(v.kind) - len(sizes.items)])]),
+            (0, len(Kind), [v.kind]),
+            (0, len(Author), [v.author]),
+            (0, Link.ENTRY, [e.link]),
+        ]
     for lowest, end, columns in ranges:
         if any(len(each) and (each.min() < lowest or each.max() >= end) for each in columns):
             raise ValueError("an index is out of range")

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from graphtrace.model.host import Figures
 from graphtrace.model.peak import Peak
 from graphtrace.model.report import Sample
 from graphtrace.snapshots.schema import (
@@ -12,6 +13,8 @@ from graphtrace.snapshots.schema import (
     Buffers,
     Edges,
     Frames,
+    HostSizes,
+    HostTables,
     Kind,
     Nodes,
     SiteRows,
@@ -30,6 +33,7 @@ TABLES = {
     "frames": Frames,
     "site_rows": SiteRows,
 }
+HOST_TABLES = {"vertices": Vertices, "edges": Edges, "sizes": HostSizes}
 
 # What a node costs in host memory, roughly. It lets graphs of nodes alone be ranked beside bytes.
 NODE_WEIGHT = 512
@@ -50,6 +54,7 @@ class Moment:
     files: dict[str, str] = field(default_factory=dict)  # the user's modules, by name
     timeline: list[Sample] = field(default_factory=list)
     peak: Peak | None = None
+    host: Figures | None = None
 
 
 @dataclass
@@ -64,6 +69,7 @@ class Heap:
     site_rows: SiteRows
     moment: Moment
     sources: Sources
+    host: HostTables | None = None
 
     def __len__(self) -> int:
         return len(self.vertices.kind)

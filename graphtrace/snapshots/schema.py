@@ -147,3 +147,30 @@ class SiteRows:
     backpropagated: Array  # the clock when backward last ran one of its nodes
     serial: Array  # the same in every capture of one process
     used: Array  # the clock when an op other than cat or stack was last seen to read its memory
+
+
+@dataclass
+class HostSizes:
+    """For each holder of host memory, with all that is below it. The first five are bytes."""
+
+    objects: Array
+    arrays: Array
+    figures: Array
+    mapped: Array
+    shared: Array
+    untouched: Array  # of its buffers, and not resident
+    held_elsewhere: Array
+    count: Array  # of objects
+    items: Array  # -1 unless it is a collection
+    item_type: Array
+    sharer: Array  # another holder of most of its items
+    is_dataset: Array
+
+
+@dataclass
+class HostTables:
+    """A tree of the few large holders of host memory, apart from the graph of the tensors."""
+
+    vertices: Vertices
+    edges: Edges
+    sizes: HostSizes

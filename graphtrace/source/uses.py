@@ -93,9 +93,8 @@ def _way(node: ast.expr, around: list[ast.AST], body: ast.AST, name: str) -> Way
         is_in_loop = any(isinstance(each, ast.For | ast.While) for each in around)
         is_first = not is_in_loop and getattr(body, "name", "__init__") == "__init__"
         is_fresh = isinstance(getattr(parent, "value", None), ast.List | ast.Dict)
-        return (
-            Way.EMPTIED if is_fresh and not is_first and isinstance(node, ast.Attribute) else None
-        )
+        is_again = not is_first if isinstance(node, ast.Attribute) else is_in_loop
+        return Way.EMPTIED if is_fresh and is_again else None
     match parent:
         case ast.Attribute(_, "get" | "setdefault"):
             return Way.LOOKED_UP

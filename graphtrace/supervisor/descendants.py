@@ -1,4 +1,4 @@
-"""Finds the job's processes that have loaded torch and have not attached themselves."""
+"""The job's processes, and those of them that have loaded torch and not attached themselves."""
 
 import os
 import shlex
@@ -16,9 +16,31 @@ def command_of(pid: int) -> str:
     return shlex.join(map(os.path.basename, [first, *words[:3]]))[:LONGEST_COMMAND]
 
 
+class Family:
+    """A process and its descendants. One stays in it when its parent ends."""
+
+    def __init__(self, head: int) -> None:
+        self._is_ours = {head: True}  # for each live process of the machine
+
+    def living(self) -> set[int]:
+        live = {int(name) for name in os.listdir("/proc") if name.isdigit()}
+        self._is_ours = {pid: ours for pid, ours in self._is_ours.items() if pid in live}
+        parents = {
+            pid: stat.parent for pid in live - self._is_ours.keys() if (stat := processes.stat(pid))
+        }
+        for pid in parents:
+            line = [pid]
+            while (
+                line[-1] in parents and line[-1] not in self._is_ours and len(line) <= len(parents)
+            ):
+                line.append(parents[line[-1]])
+            self._is_ours |= dict.fromkeys(line[:-1], self._is_ours.get(line[-1], False))
+        return {pid for pid, ours in self._is_ours.items() if ours}
+
+
 class Descendants:
     def __init__(self, job: int) -> None:
-        self._is_ours = {job: True}  # for each live process of the machine
+        self._family = Family(job)
         self._accounted = set[int]()
         self._unwatched: dict[int, str] = {}
         self._first_seen: dict[int, float] = {}  # with torch and without us
@@ -33,24 +55,10 @@ class Descendants:
         return [f"process {pid} ({command}) {why}" for pid, command in self._unwatched.items()]
 
     def scan(self) -> None:
-        live = {int(name) for name in os.listdir("/proc") if name.isdigit()}
+        live, now = self._family.living(), time.monotonic()
         self._accounted &= live
         self._first_seen = {pid: at for pid, at in self._first_seen.items() if pid in live}
-        now = time.monotonic()
-        self._is_ours = {pid: ours for pid, ours in self._is_ours.items() if pid in live}
-        parents = {
-            pid: stat.parent for pid in live - self._is_ours.keys() if (stat := processes.stat(pid))
-        }
-        for pid in parents:
-            line = [pid]
-            while (
-                line[-1] in parents and line[-1] not in self._is_ours and len(line) <= len(parents)
-            ):
-                line.append(parents[line[-1]])
-            self._is_ours |= dict.fromkeys(line[:-1], self._is_ours.get(line[-1], False))
-        for pid in [
-            pid for pid, ours in self._is_ours.items() if ours and pid not in self._accounted
-        ]:
+        for pid in live - self._accounted:
             maps = processes.read(pid, "maps")
             # A forked child has our extension, and speaks up once it has something to tell.
             if b"/libtorch_cpu" not in maps or b"/extension.so" in maps:

@@ -11,6 +11,7 @@ from typing import Any
 from graphtrace.errors import FileFormatError
 from graphtrace.model import processes
 from graphtrace.model.files import replacing
+from graphtrace.model.host import Host
 from graphtrace.model.peak import Peak
 from graphtrace.model.places import LineTotal
 from graphtrace.model.records import from_json, to_json
@@ -56,6 +57,7 @@ class ProcessStatus:
     born: float | None = None  # the process's start, for its first watch
     longest_pause: float = 0.0
     peak: Peak | None = None
+    host_memory: Host | None = None  # of all the processes that its supervisor watches
     killed_for_memory: bool = False
     unwatched: list[str] = field(default_factory=list)
 

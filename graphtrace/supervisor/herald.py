@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from graphtrace.growth.history import Track
+from graphtrace.growth.track import Track
 from graphtrace.model.messages import Orders
 from graphtrace.model.verdict import Reason, Status
 from graphtrace.reports import wording

@@ -1,15 +1,18 @@
-"""How much host memory a process may still take, and whether the kernel has killed for it."""
+"""The host memory that a process has and may still take, and whether the kernel killed for it."""
 
 import contextlib
 import mmap
 import resource
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from graphtrace.model import processes
+from graphtrace.model.host import Resident
 
 ROOT = Path("/")
+PAGE_KINDS = ("Anon", "File", "Shmem")
 
 
 class Cgroup(NamedTuple):
@@ -49,8 +52,30 @@ def free_bytes(pid: int, root: Path = ROOT) -> int | None:
     return min((each for each in room if each >= 0), default=None)
 
 
-def resident_bytes(pid: int) -> int:
-    return sum(_pages(pid)[1:2])
+class Pages(NamedTuple):
+    resident: Resident
+    share: Resident
+    private: int  # written, and no other process's
+
+
+def pages(pid: int, root: Path = ROOT) -> Pages | None:
+    """Where the kernel will not give shares, as for another user's process, pages count in full."""
+    status, shares = (_figures(root / f"proc/{pid}/{name}") for name in ("status", "smaps_rollup"))
+    if "RssAnon:" not in status:
+        return None
+    resident = Resident(*(status.get(f"Rss{kind}:", 0) << 10 for kind in PAGE_KINDS))
+    if "Pss_Anon:" not in shares:
+        return Pages(resident, resident, resident.anonymous)
+    share = Resident(*(shares[f"Pss_{kind}:"] << 10 for kind in PAGE_KINDS))
+    # From the same walk as the shares: the counter is of a moment earlier.
+    resident = resident._replace(anonymous=shares["Anonymous:"] << 10)
+    return Pages(resident, share, shares["Private_Dirty:"] << 10)
+
+
+def shm_bytes() -> int:
+    with contextlib.suppress(OSError):
+        return shutil.disk_usage("/dev/shm").total
+    return 0
 
 
 class MemoryKills:

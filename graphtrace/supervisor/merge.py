@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from graphtrace.errors import FileFormatError, GraphtraceError
+from graphtrace.host import tree
 from graphtrace.model import units
 from graphtrace.model.finding import size_order
 from graphtrace.model.peak import peak_order
@@ -61,6 +62,9 @@ def merged(parts: list[Part], notes: list[str]) -> Report:
     """A finding's figures are from the process where it is largest. Totals add up all of them."""
     gaps = [gap for part in parts for gap in part.status.unwatched + part.report.unwatched]
     whole = Report(notes=notes + _notes_on_kills(parts), unwatched=list(dict.fromkeys(gaps)))
+    by_age = sorted((part.status for part in parts), key=lambda status: status.time)
+    hosts = {each.supervisor: each.host_memory for each in by_age if each.host_memory}
+    whole.host = tree.joined(list(hosts.values()))
     parts = sorted(parts, key=lambda part: in_order(part.status))
     parts = [part for part in parts if _has_worked(part)] or parts[:1]  # not a launcher, say
     for name in LISTS:
@@ -113,7 +117,13 @@ def _has_worked(part: Part) -> bool:
     status, report = part
     if status.is_helper:
         return bool(report.leaks or report.growing or report.holders or report.out_of_memory)
-    has_memory = status.live_bytes or report.live_bytes or report.out_of_memory or report.leaks
+    has_memory = (
+        status.live_bytes
+        or report.live_bytes
+        or report.out_of_memory
+        or report.leaks
+        or report.growing
+    )
     return bool(status.step or status.world_size > 1 or has_memory)
 
 

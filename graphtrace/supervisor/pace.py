@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from graphtrace.model.messages import Facts, Wish
 
 FIRST_TENSOR_RISE, FIRST_HOST_RISE, FIRST_WORKER_RISE = 1 << 20, 2 << 20, 16 << 20
-LARGEST_RISE = 256 << 20
+FIRST_WORKER_HOST_RISE, LARGEST_RISE = 64 << 20, 256 << 20
 WINDOW_SECONDS, LONGEST_WINDOW_SECONDS = 1.0, 60.0
 FIRST_FOLLOW_UP, LONGEST_FOLLOW_UP = 1.5, 600.0
 SECONDS_BETWEEN_SAMPLES = 2.0
@@ -47,7 +47,7 @@ class Pace:
     def __init__(self, first: Facts) -> None:
         self._is_worker = first.identity.worker >= 0
         self._tensors = Floor(FIRST_WORKER_RISE if self._is_worker else FIRST_TENSOR_RISE)
-        self._host = Floor(FIRST_HOST_RISE)  # nodes, and memory that no allocator hook sees
+        self._host = Floor(FIRST_WORKER_HOST_RISE if self._is_worker else FIRST_HOST_RISE)
         self._window_start = first
         self._suspicion, self._suspected_since = Suspicion(), first.time
         self._captured_at = self._started = first.time
@@ -67,8 +67,8 @@ class Pace:
     def listed_sites(self, count: int, time: float) -> None:
         self._lines_due = time + min(max(0.8, count * SECONDS_FOR_EACH_SITE), LONGEST_BETWEEN_LINES)
 
-    def wishes(self, facts: Facts, resident: int) -> Wish:
-        self._wants_capture |= self._has_risen(facts, resident) or self._is_follow_up_due(facts)
+    def wishes(self, facts: Facts) -> Wish:
+        self._wants_capture |= self._has_risen(facts) or self._is_follow_up_due(facts)
         wishes = Wish.CAPTURE if self._wants_capture else Wish(0)
         if self._suspicion.needs_reads and facts.time >= self._samples_due:
             self._samples_due = facts.time + SECONDS_BETWEEN_SAMPLES
@@ -78,17 +78,16 @@ class Pace:
             wishes |= Wish.LINES
         return wishes
 
-    def _has_risen(self, facts: Facts, resident: int) -> bool:
+    def _has_risen(self, facts: Facts) -> bool:
         start = self._window_start
         self._tensors.note(facts.floor)
-        if not self._is_worker:
-            self._host.note(resident - facts.live_on_cpu)
+        self._host.note(facts.resident.anonymous + facts.resident.file - facts.live_on_cpu)
         # A window shorter than a step would see only part of it.
         seconds, steps = facts.time - start.time, facts.step - start.step
         if seconds < (WINDOW_SECONDS if steps >= 2 or not facts.step else LONGEST_WINDOW_SECONDS):
             return False
         self._window_start = facts
-        if facts.modules != start.modules or facts.clock == start.clock:  # imports, or no torch
+        if facts.modules != start.modules:  # imports
             self._host.forget()
         return any([self._tensors.end_window(), self._host.end_window()])
 

@@ -5,15 +5,18 @@ import socket
 import time
 from dataclasses import dataclass, replace
 
-from graphtrace.explain import breakdown
+from graphtrace.explain import breakdown, copied
 from graphtrace.explain.diagnosis import Diagnosis
-from graphtrace.growth.history import History, Track
+from graphtrace.growth.history import History
 from graphtrace.growth.ignore import Ignore
 from graphtrace.growth.suspect import Look
+from graphtrace.growth.track import Track
+from graphtrace.host.tree import Copied, Member
 from graphtrace.model import processes
 from graphtrace.model.authors import Author
 from graphtrace.model.evidence import Setting
 from graphtrace.model.finding import FindingRecord
+from graphtrace.model.host import HOST
 from graphtrace.model.messages import Ending, Facts, Occasion, Orders
 from graphtrace.model.peak import Peak, peak_order
 from graphtrace.model.report import Caught, OutOfMemory, ReportRecord, Sample
@@ -33,7 +36,7 @@ from graphtrace.supervisor.identity import role_of
 from graphtrace.supervisor.pace import Pace, Suspicion
 
 HOLDERS_IN_FILES, MOST_SHAPES = 20, 1000
-LINES_IN_STATUS, POINTS_IN_STATUS, RECENT_POINTS = 40, 128, 16
+LINES_IN_STATUS, POINTS_IN_STATUS = 40, 128
 SECONDS_FROM_FAILURE_TO_END, FEW_ALLOCATIONS = 10, 64
 LAST_OCCASIONS = (Occasion.END, Occasion.TERMINATED)
 
@@ -49,9 +52,13 @@ class View:
 
 
 class Watched:
-    def __init__(self, pid: int, stat: processes.Stat | None, first: Facts, orders: Orders) -> None:
+    def __init__(
+        self, pid: int, stat: processes.Stat | None, first: Facts, orders: Orders, member: Member
+    ) -> None:
         self.pid, self.stat, self.facts = pid, stat, first
         self.pace, self.history = Pace(first), History(Ignore(orders.ignore))
+        self.member, self.copied = member, Copied(0, 0)
+        self._copied_from: list[FindingRecord] = []  # what its forked children would copy
         self.has_failed = False  # by its exit code, or by its job's
         self.gap = ""  # why it was not watched to its end
         self._is_job = pid == orders.job
@@ -94,7 +101,7 @@ class Watched:
         self.facts, status = facts, self.status
         role = role_of(facts.identity, facts.is_forked, self._fallback_name)
         vars(status).update(role._asdict())
-        status.time, status.step = facts.time, facts.step
+        status.time, status.step, self.member.name = facts.time, facts.step, status.label
         status.captures, status.seconds_capturing = facts.pauses.count, facts.pauses.seconds
         status.longest_pause = facts.pauses.longest
         if facts.fault:
@@ -123,6 +130,13 @@ class Watched:
     def _set_timeline(self, timeline: list[Sample]) -> None:
         self.status.timeline = timeline[:: -max(1, len(timeline) // POINTS_IN_STATUS)][::-1]
 
+    def inherit(self, parent: "Watched") -> None:
+        """Before a forked child's first capture: what its parent has is not its growth."""
+        for ledger in parent.history.host_ledgers[-1:]:
+            start = replace(ledger, time=self.status.started, step=self.facts.step)
+            self.history.inherited_host = start
+            self.member.examined(ledger.figures, {})
+
     def analyse(self, facts: Facts, message: Message) -> Heap | None:
         """Returns the heap, if it is now the one that the report describes."""
         heap = decode.read_heap(message, self._texts, [facts.cuda_note] if facts.cuda_note else [])
@@ -137,6 +151,10 @@ class Watched:
                 device_bytes={name: room.total for name, room in facts.rooms.items()},
             ),
         )
+        if now.host:
+            self.member.examined(now.host.figures, now.host.paths_by_cause)
+            found = [] if facts.identity.worker >= 0 else copied.candidates(now.host)
+            self._copied_from = max(found, self._copied_from, key=lambda e: sum(f.bytes for f in e))
         present = [each for each in history.heeded() if each.is_present]
         for track in present:
             if track.status != Status.HOLDER and track.has_steady_rate:
@@ -174,7 +192,7 @@ class Watched:
             del self._at_largest_failures[2:]
 
     def _seconds_left(self, track: Track, heap: Heap, facts: Facts) -> float | None:
-        if track.device == "cpu":
+        if track.device in ("cpu", HOST):
             free = machine.free_bytes(self.pid) or machine.free_bytes(os.getpid())
         else:
             room = facts.rooms.get(track.device)
@@ -182,17 +200,17 @@ class Watched:
         if free is None or track.cost_per_second <= 0:
             return None
         # The job fails at a step's peak, and not between steps.
-        recent = heap.moment.timeline[-RECENT_POINTS:]
+        recent = heap.moment.timeline[-decode.RECENT_POINTS :]
         headroom = max((each.peak - each.live for each in recent), default=0)
         if recent:
             headroom -= max(min(facts.live - recent[-1].live, headroom), 0)
-        is_peak_there = track.device != "cpu" or not facts.rooms
+        is_peak_there = track.device not in ("cpu", HOST) or not facts.rooms
         return max(free - headroom * is_peak_there, 0) / track.cost_per_second
 
     def _has_died_of_failure(self, has_failed: bool) -> bool:
         """A worker's error is often caught, and sent to its parent or made an exit code."""
         facts, failure = self.facts, self.facts.failure
-        if not failure or facts.ending == Ending.OTHER_ERROR:
+        if not failure or facts.ending in (Ending.OTHER_ERROR, Ending.NO_SHARED_MEMORY):
             return False
         is_last = (
             failure.step == facts.step and facts.time - failure.time < SECONDS_FROM_FAILURE_TO_END
@@ -208,7 +226,8 @@ class Watched:
         failed = failed if is_fatal and failed and failed.failure == count else None
         view = failed or self._fullest or self._latest
         record = self.history.with_verdicts(view.report if view else ReportRecord())
-        record.timeline = []  # the status has it
+        record.timeline, record.host = [], None  # the status has them
+        record.growing += self.history.unless_ignored(copied.blamed(self._copied_from, self.copied))
         record.unwatched = [f"{self.status.label}, since {self.gap}"] if self.gap else []
         if caught := count - is_fatal:
             largest = (e.shortage for e in self._at_largest_failures if e.failure <= caught)

@@ -9,8 +9,9 @@ import sys
 import time
 from pathlib import Path
 
+from graphtrace.host.tree import TreeMemory, Word
 from graphtrace.model import processes
-from graphtrace.model.messages import Facts, Letter, News, Occasion, Orders, Topic, Wish
+from graphtrace.model.messages import Ending, Facts, Letter, News, Occasion, Orders, Topic, Wish
 from graphtrace.model.records import to_json
 from graphtrace.model.verdict import Status
 from graphtrace.reports import text, wording
@@ -21,6 +22,7 @@ from graphtrace.supervisor import directory, machine, merge
 from graphtrace.supervisor.descendants import Descendants, command_of
 from graphtrace.supervisor.herald import Herald
 from graphtrace.supervisor.inbox import Delivery, Inbox, encode
+from graphtrace.supervisor.meter import Meter
 from graphtrace.supervisor.process import LAST_OCCASIONS, Watched
 
 TICK_SECONDS, SHARE_FOR_SCANS = 0.25, 0.01
@@ -34,6 +36,8 @@ class Supervisor:
     def __init__(self, orders: Orders, inbox: Inbox, working_folder: Path | None) -> None:
         self._orders, self._inbox, self._working_folder = orders, inbox, working_folder
         self._herald, self._descendants = Herald(orders, inbox), Descendants(orders.job)
+        self._meter, self._memory = Meter(orders.job), TreeMemory()
+        self._lacked_shared_memory = False
         self._kills = machine.MemoryKills(orders.job)
         self._awaited = {pid: processes.stat(pid) for pid in (orders.job, orders.command) if pid}
         self._living: dict[int, Watched] = {}
@@ -122,10 +126,15 @@ class Supervisor:
         if process and process.status.finished:
             return
         if not process:
-            process = self._living[pid] = Watched(pid, delivery.stat, facts, self._orders)
+            member = self._memory.member(pid, facts.time)
+            process = self._living[pid] = Watched(pid, delivery.stat, facts, self._orders, member)
         process.hear(facts, delivery.opening)
+        self._read_meter(until=facts.time)
+        word = Word(facts.time, facts.step, facts.resident, facts.live_on_cpu)
+        self._memory.hear(process.member, word, is_capture=facts.has_heap)
+        self._lacked_shared_memory |= facts.ending == Ending.NO_SHARED_MEMORY
         if facts.occasion == Occasion.STATUS:
-            self._inbox.wish(pid, process.pace.wishes(facts, machine.resident_bytes(pid)))
+            self._inbox.wish(pid, process.pace.wishes(facts))
         elif facts.occasion == Occasion.HANDED_OVER:
             self._forget(self._living.pop(pid))
         else:
@@ -141,6 +150,9 @@ class Supervisor:
                 process.gap = (
                     "" if message else "its last capture failed, perhaps for lack of memory"
                 )
+            parent = process.stat and self._living.get(process.stat.parent)
+            if message and parent and facts.is_forked and not process.has_captures:
+                process.inherit(parent)
             heap = process.analyse(facts, message) if message else None
             self._unwritten[process] = heap or self._unwritten.get(process)
             if facts.occasion == Occasion.DUMP and heap:
@@ -155,6 +167,22 @@ class Supervisor:
         # A line now would only repeat the report that is about to come.
         is_ending = (is_last and process.pid == self._orders.job) or not self._is_job_alive()
         self._herald.announce(process, is_last, is_ending)
+
+    def _read_meter(self, until: float) -> None:
+        for reading in self._meter.readings(until):
+            self._memory.read(reading)
+            for process in self._living.values():
+                process.copied = self._memory.copied.get(process.pid, process.copied)
+
+    def _note_host_memory(self) -> None:
+        """It is the whole tree's, and goes into the status of one process."""
+        everyone, host = self._everyone(), self._memory.section()
+        keeper = min(everyone, key=lambda e: (e.pid not in self._living, e.pid), default=None)
+        for process in everyone:
+            process.status.host_memory = host if process is keeper else None
+        if host:
+            host.was_killed = any(each.status.killed_for_memory for each in everyone)
+            host.shm_bytes, host.shm_ran_out = machine.shm_bytes(), self._lacked_shared_memory
 
     def _is_job_alive(self) -> bool:
         return processes.is_alive(self._orders.job, self._awaited[self._orders.job])
@@ -195,6 +223,7 @@ class Supervisor:
             for process in self._living.values():
                 if process.deserves_files:
                     self._inbox.wish(process.pid, Wish.DUMP)
+        self._read_meter(until=time.time() - SECONDS_BETWEEN_STATUSES)
         has_news = bool(self._unwritten)
         self._write_files(everything=False)
         if has_news and self._orders.contact.is_watch:
@@ -207,6 +236,7 @@ class Supervisor:
 
     def _write_files(self, everything: bool) -> None:
         now, gaps = time.monotonic(), self._gaps + self._descendants.unwatched
+        self._note_host_memory()
         for process in self._everyone():
             has_changed = everything or process in self._unwritten
             if heap := self._unwritten.get(process):
@@ -234,6 +264,7 @@ class Supervisor:
     def _close(self) -> None:
         letter = self._finish.content if self._finish else None
         exit_code = letter.exit_code if isinstance(letter, Letter) else None
+        self._read_meter(until=time.time())
         for process in self._stragglers():
             process.gap = "it was still running when the job ended"
         for process in self._everyone():

@@ -1,5 +1,4 @@
 import copy
-import os
 import threading
 import warnings
 
@@ -9,8 +8,8 @@ from torch import nn
 
 import graphtrace
 from benchmarks import workloads
+from benchmarks.processes import resident_bytes
 from graphtrace import tag
-from graphtrace.supervisor.machine import resident_bytes
 from tests.support.helpers import MIB, isolated, live_bytes, next_line
 from tests.support.oracle import assert_ops_match_record_function
 
@@ -241,7 +240,7 @@ def test_memory_is_flat_over_a_million_steps_with_generated_code():
             else:
                 eval(compile("x.cos()", f"<generated {number}>", "eval"), names)
             graphtrace.step()
-        return resident_bytes(os.getpid())
+        return resident_bytes()
 
     with graphtrace.trace():
         start, settled, end = run(0, 10), run(10, 300_000), run(300_000, 1_000_000)

@@ -10,7 +10,7 @@ def captures(floor_at, seconds=10_000):
     pace, found = Pace(Facts(Occasion.STATUS, 0)), []
     for time in range(1, seconds):
         facts = Facts(Occasion.STATUS, time, step=10 * time, floor=floor_at(time), clock=time)
-        if pace.wishes(facts, resident=0) & Wish.CAPTURE:
+        if pace.wishes(facts) & Wish.CAPTURE:
             pace.captured(time)
             found.append(time)
     return found

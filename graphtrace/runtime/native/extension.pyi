@@ -22,7 +22,12 @@ class Extension(Protocol):
     def live_sites(self) -> bytes: ...
     def module_paths(self) -> bytes: ...
     def capture(
-        self, list_cuda_blocks: bool, subject_id: int, ended_frames: list[FrameType], /
+        self,
+        list_cuda_blocks: bool,
+        subject_id: int,
+        ended_frames: list[FrameType],
+        with_host: bool,
+        /,
     ) -> bytes: ...
     def data_address(self, tensor: object, /) -> int: ...
 

@@ -1,0 +1,215 @@
+#include "host/sizes.h"
+
+#include <algorithm>
+
+namespace graphtrace::host {
+namespace {
+
+constexpr int64_t kSmallestPaged = 64 << 10;  // smaller buffers count as wholly resident
+constexpr int64_t kAlignment = 16, kCollectorHeader = 16;
+constexpr std::string_view kKnowTheirSize[] = {"str",
+                                               "int",
+                                               "list",
+                                               "dict",
+                                               "set",
+                                               "frozenset",
+                                               "array.array",
+                                               "_io.BytesIO",
+                                               "_io.StringIO",
+                                               "collections.deque",
+                                               "collections.OrderedDict"};
+
+int64_t integer(PyObject* number) {
+  int overflow = 0;
+  if (!number || !PyLong_CheckExact(number)) return 0;
+  return std::max<int64_t>(0, PyLong_AsLongLongAndOverflow(number, &overflow));
+}
+
+bool is_class(PyTypeObject* type, std::string_view module, std::string_view name) {
+  if (!(type->tp_flags & Py_TPFLAGS_HEAPTYPE) || type->tp_name != name) return false;
+  PyObject* own = PyDict_GetItemString(type->tp_dict, "__module__");
+  return own && PyUnicode_Check(own) && python::utf8(own) == module;
+}
+
+// Pillow keeps one byte a pixel for these modes, and four for the others.
+int64_t image_bytes(PyObject* image) {
+  PyObject *size = python::attribute(image, "_size"), *mode = python::attribute(image, "_mode");
+  PyObject* core = python::attribute(image, "_im");
+  if (!core) core = python::attribute(image, "im");
+  const bool is_loaded = core && std::string_view(Py_TYPE(core)->tp_name).ends_with("ImagingCore");
+  if (!is_loaded || !size || !PyTuple_Check(size) || Py_SIZE(size) != 2) return 0;
+  const std::string name = mode && PyUnicode_Check(mode) ? python::utf8(mode) : "";
+  const int64_t pixels = integer(PyTuple_GET_ITEM(size, 0)) * integer(PyTuple_GET_ITEM(size, 1));
+  return pixels * (name == "1" || name == "L" || name == "P" ? 1 : 4);
+}
+
+void add_pages(Size& size, const void* address, int64_t bytes) {
+  size.data = bytes < kSmallestPaged ? bytes : kernel::resident_bytes(address, bytes);
+  size.untouched = bytes - size.data;
+}
+
+}  // namespace
+
+Sizes::Facts Sizes::facts(PyObject* object) {
+  if (const Facts* known = facts_.find(address_of(Py_TYPE(object)))) return *known;
+  Facts found;
+  for (PyTypeObject* type = Py_TYPE(object); type; type = type->tp_base) {
+    const std::string_view name = type->tp_name;
+    if (!found.size_of && std::ranges::count(kKnowTheirSize, name))
+      for (const PyMethodDef* method = type->tp_methods; method && method->ml_name; ++method)
+        if (method->ml_name == std::string_view("__sizeof__") && method->ml_flags == METH_NOARGS)
+          found.size_of = method->ml_meth;
+    const Shape shape = type == python_.types.classes.deque              ? Shape::kDeque
+                        : name == "array.array" || name == "_io.BytesIO" ? Shape::kBuffer
+                        : name == "mmap.mmap" && type->tp_as_buffer      ? Shape::kMap
+                        : is_class(type, "PIL.Image", "Image")           ? Shape::kImage
+                        : is_class(type, "matplotlib.backends.backend_agg", "RendererAgg")
+                            ? Shape::kCanvas
+                        : is_class(type, "matplotlib.figure", "Figure") ||
+                                is_class(type, "matplotlib.backend_bases", "FigureManagerBase")
+                            ? Shape::kFigure
+                        : is_class(type, "torch.utils.data.dataset", "Dataset") ? Shape::kDataset
+                                                                                : Shape::kPlain;
+    if (shape != Shape::kPlain) found.shape = shape, found.base = type;
+  }
+  return facts_[address_of(Py_TYPE(object))] = found;
+}
+
+int64_t Sizes::shallow(PyObject* object) {
+  PyTypeObject* type = Py_TYPE(object);
+  int64_t bytes = type->tp_basicsize;
+  if (PyUnicode_CheckExact(object) && PyUnicode_IS_COMPACT_ASCII(object)) {
+    bytes = static_cast<int64_t>(sizeof(PyASCIIObject)) + PyUnicode_GET_LENGTH(object) + 1;
+  } else if (PyTuple_Check(object) || PyCode_Check(object)) {
+    bytes += type->tp_itemsize * Py_SIZE(object);
+  } else if (const PyCFunction size_of = type == &PyFloat_Type ? nullptr : facts(object).size_of) {
+    PyObject* answer = size_of(object, nullptr);
+    bytes = integer(answer);
+    answer ? Py_DECREF(answer) : PyErr_Clear();
+  }
+  bytes += PyType_IS_GC(type) ? kCollectorHeader : 0;
+  return (bytes + kAlignment - 1) & -kAlignment;
+}
+
+// Each reference to a leaf answers for an equal share, so no table of leaves is needed.
+void Sizes::add_leaf(Size& size, PyObject* leaf, float share, bool is_shared) {
+  constexpr Py_ssize_t kEverywhere = 1 << 12;
+  const Py_ssize_t references = leaf ? Py_REFCNT(leaf) : 0;
+  if (references <= 0 || references > kEverywhere) return;
+  share /= static_cast<float>(references);
+  is_shared |= references > 1;
+  const bool is_bytes = PyBytes_CheckExact(leaf) || PyByteArray_CheckExact(leaf);
+  const float bytes = share * static_cast<float>(shallow(leaf) + (is_bytes ? Py_SIZE(leaf) : 0));
+  size.objects += bytes;
+  size.shared += is_shared ? bytes : 0;
+  size.count += !is_shared;
+  if (PyList_CheckExact(leaf) || PyTuple_CheckExact(leaf)) {
+    for (PyObject* item : std::span(PySequence_Fast_ITEMS(leaf), Py_SIZE(leaf)))
+      add_leaf(size, item, share, is_shared);
+  } else if (PyDict_CheckExact(leaf)) {
+    python::for_each_entry(leaf, [&](PyObject* key, PyObject* value) {
+      add_leaf(size, key, share, is_shared);
+      add_leaf(size, value, share, is_shared);
+    });
+  }
+}
+
+Size Sizes::of(PyObject* object, bool is_lender) {
+  Size size, leaves;
+  double bytes = static_cast<double>(shallow(object)), shared = 0;  // a float would stop growing
+  const auto visit = [&](PyObject* target) {
+    // Only what holds nothing is safe to look into: a container that is no vertex may be dying.
+    const bool is_container = target && !holds_nothing(target) && PyObject_IS_GC(target);
+    if (!target || is_container || python_.heap.find(target) != kNone) return;
+    add_leaf(leaves, target, 1, false);
+    bytes += std::exchange(leaves.objects, 0);
+    shared += std::exchange(leaves.shared, 0);
+  };
+  const Species species = python_.types.of(object).species;
+  if (PyDict_CheckExact(object)) {  // whose tp_traverse skips keys that are strings
+    python::for_each_entry(object,
+                           [&](PyObject* key, PyObject* value) { visit(key), visit(value); });
+  } else if (species == Species::kPlain && PyObject_IS_GC(object)) {
+    const bool has_values = Py_TYPE(object)->tp_flags & Py_TPFLAGS_MANAGED_DICT;
+    traverse(Py_TYPE(object), object, [&](PyObject* target) {
+      bytes += has_values ? 2 * sizeof target : 0;  // CPython leaves room for more attributes
+      visit(target);
+    });
+  } else if (species == Species::kArray) {
+    const NumpyArray& array = NumpyArray::of(object);
+    if (array.descriptor->kind == 'O' && array.owns_data())
+      std::ranges::for_each(std::span(reinterpret_cast<PyObject**>(array.data), array.size()),
+                            visit);
+  }
+  if (facts(object).shape == Shape::kBuffer)
+    size.data = static_cast<int64_t>(std::exchange(bytes, 0));
+  if (!is_lender) add_buffer(size, object);
+  size.objects = static_cast<float>(bytes);
+  size.shared = static_cast<float>(shared);
+  size.count = leaves.count + 1;
+  return size;
+}
+
+void Sizes::add_buffer(Size& size, PyObject* object) {
+  const Facts known = facts(object);
+  if (python_.types.of(object).species == Species::kArray) {
+    const NumpyArray& array = NumpyArray::of(object);
+    // A base that we cannot look into, such as a capsule, is another library's memory.
+    const bool is_opaque = array.base && python_.types.of(array.base).species == Species::kLeaf;
+    if (array.owns_data() || (is_opaque && Py_REFCNT(array.base) == 1))
+      add_pages(size, array.data, integer_field(python_.types.classes.array, object, "nbytes"));
+  } else if (PyBytes_CheckExact(object)) {
+    add_pages(size, PyBytes_AS_STRING(object), Py_SIZE(object));
+  } else if (PyByteArray_CheckExact(object)) {
+    add_pages(size, PyByteArray_AS_STRING(object), Py_SIZE(object));
+  } else if (known.shape == Shape::kImage) {
+    size.data = image_bytes(object);
+  } else if (known.shape == Shape::kCanvas) {
+    const auto side = [&](const char* name) {
+      PyObject* value = python::attribute(object, name);
+      return value && PyFloat_Check(value) ? static_cast<int64_t>(PyFloat_AS_DOUBLE(value))
+                                           : integer(value);
+    };
+    size.data = 4 * side("width") * side("height");
+    size.cause = kFigures;
+  } else if (Py_buffer view; known.shape == Shape::kMap) {
+    if (known.base->tp_as_buffer->bf_getbuffer(object, &view, PyBUF_SIMPLE)) return PyErr_Clear();
+    size = of_mapped(address_of(view.buf), view.len, /*with_shared_memory=*/true);
+    if (size.cause == kArrays) add_pages(size, view.buf, view.len);
+    known.base->tp_as_buffer->bf_releasebuffer(object, &view);
+    Py_DECREF(view.obj);
+  }
+}
+
+Size Sizes::of_mapped(uint64_t address, int64_t bytes, bool with_shared_memory) const {
+  Size size;
+  const uint64_t end = address + bytes;
+  auto each = std::ranges::upper_bound(mappings_, address, {}, &kernel::Mapping::end);
+  for (; each != mappings_.end() && each->start < end; ++each) {
+    if (each->is_shared_memory && !with_shared_memory) return {};
+    const uint64_t from = std::max(address, each->start), part = std::min(end, each->end) - from;
+    const double share = static_cast<double>(part) / static_cast<double>(each->end - each->start);
+    size.cause = each->is_shared_memory ? kShared : kMapped;
+    size.data += each->is_shared_memory
+                     ? kernel::resident_bytes(reinterpret_cast<void*>(from), part)
+                     : static_cast<int64_t>(share * static_cast<double>(each->resident));
+    size.untouched = bytes - size.data;
+  }
+  return size;
+}
+
+int64_t Sizes::items(PyObject* object) {
+  if (PyList_Check(object) || PyTuple_Check(object)) return Py_SIZE(object);
+  if (PyDict_Check(object)) return PyDict_GET_SIZE(object);
+  if (PyAnySet_Check(object)) return PySet_GET_SIZE(object);
+  if (facts(object).shape == Shape::kDeque) return Py_SIZE(object);
+  if (int64_t referents = 0; Py_IS_TYPE(object, python_.types.classes.lru_cache)) {
+    traverse(Py_TYPE(object), object, [&](PyObject*) { ++referents; });
+    return referents / 3;  // each entry has a key, a result and a link's type
+  }
+  const bool is_array = python_.types.of(object).species == Species::kArray;
+  return is_array && NumpyArray::of(object).descriptor->kind == 'O' ? NumpyArray::of(object).size()
+                                                                    : -1;
+}
+
+}  // namespace graphtrace::host

@@ -1,0 +1,1 @@
+"""The host memory of a process tree, by process and by cause."""

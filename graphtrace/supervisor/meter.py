@@ -1,0 +1,68 @@
+"""Reads the kernel's figures for the job's processes, on a thread that no analysis holds up."""
+
+import collections
+import os
+import threading
+import time
+from collections.abc import Iterator
+
+from graphtrace.host.tree import TreeReading, Usage
+from graphtrace.model import processes
+from graphtrace.model.host import Resident
+from graphtrace.supervisor import machine
+from graphtrace.supervisor.descendants import Family, command_of
+
+COPY_NAME = "graphtrace-copy"
+SHORTEST_WAIT, LONGEST_WAIT = 0.2, 30.0
+# A reading walks page tables. After the first seconds of that, it takes this share of one core.
+FREE_SECONDS, SHARE_OF_A_CORE = 1.0, 0.01
+MOST_UNREAD = 1000
+
+
+class Meter:
+    def __init__(self, job: int) -> None:
+        self._family = Family(job)
+        self._names: dict[tuple[int, bool], str] = {}
+        self._unread = collections.deque[TreeReading](maxlen=MOST_UNREAD)
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def readings(self, until: float) -> Iterator[TreeReading]:
+        while self._unread and self._unread[0].time <= until:
+            yield self._unread.popleft()
+
+    def _run(self) -> None:
+        while True:
+            before = time.thread_time()
+            if reading := self._read():
+                self._unread.append(reading)
+            used = time.thread_time()
+            wait = (used - before) / SHARE_OF_A_CORE if used > FREE_SECONDS else 0
+            time.sleep(min(max(wait, SHORTEST_WAIT), LONGEST_WAIT))
+
+    def _members(self) -> dict[int, processes.Stat]:
+        found = ((pid, processes.stat(pid)) for pid in self._family.living() if pid != os.getpid())
+        return {pid: stat for pid, stat in found if stat and not stat.is_dead}
+
+    def _read(self) -> TreeReading | None:
+        """None if a fork or an exit came in between, since that moves every share."""
+        now, members = time.time(), self._members()
+        pages = {pid: its for pid in members if (its := machine.pages(pid))}
+        if pages.keys() != members.keys() or self._members().keys() != members.keys():
+            return None
+        keys = {pid: (pid, stat.is_forked) for pid, stat in members.items()}
+        self._names = {key: self._names.get(key) or command_of(key[0]) for key in keys.values()}
+        found = {
+            pid: Usage(self._names[keys[pid]], stat.parent, stat.is_forked, *pages[pid][:2])
+            for pid, stat in members.items()
+            if stat.name != COPY_NAME
+        }
+        # A capture's copy has taken a share of its parent's pages, which goes back to the parent.
+        for pid in members.keys() - found.keys():
+            if parent := found.get(members[pid].parent):
+                taken = pages[pid].share._replace(
+                    anonymous=max(pages[pid].share.anonymous - pages[pid].private, 0)
+                )
+                sums = zip(parent.share, taken, parent.resident, strict=True)
+                share = Resident(*(min(own + back, most) for own, back, most in sums))
+                found[members[pid].parent] = parent._replace(share=share)
+        return TreeReading(now, found) if found else None
