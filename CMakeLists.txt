@@ -6,6 +6,7 @@ project(graphtrace LANGUAGES CXX)
 set(PYTHON_EXECUTABLE "" CACHE FILEPATH "The Python that will load the extension")
 set(PYTHON_INCLUDE "" CACHE STRING "The folders of its headers")
 set(TORCH_DIR "" CACHE PATH "The folder of the torch package")
+set(TORCH_INCLUDE "" CACHE PATH "The folder of its headers, which conda keeps elsewhere")
 set(TORCH_CXX11_ABI 1 CACHE STRING "torch._C._GLIBCXX_USE_CXX11_ABI")
 set(CUDA_INCLUDE "" CACHE STRING "The folders of the CUDA runtime's headers, if any")
 
@@ -15,7 +16,7 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_SKIP_RPATH ON) # torch is loaded first, and a cache must work after it is moved
 
-set(functions_h "${TORCH_DIR}/include/torch/csrc/autograd/generated/Functions.h")
+set(functions_h "${TORCH_INCLUDE}/torch/csrc/autograd/generated/Functions.h")
 add_custom_command(
   OUTPUT saved_fields.cpp
   COMMAND "${PYTHON_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/csrc/compat/saved_fields.py"
@@ -67,11 +68,18 @@ add_library(extension MODULE
 set_target_properties(extension PROPERTIES PREFIX "")
 
 target_include_directories(extension PRIVATE csrc)
-target_include_directories(extension SYSTEM PRIVATE ${PYTHON_INCLUDE} "${TORCH_DIR}/include")
+target_include_directories(extension SYSTEM PRIVATE ${PYTHON_INCLUDE} "${TORCH_INCLUDE}"
+                           "${TORCH_DIR}/include")
 target_compile_definitions(extension PRIVATE NDEBUG _GLIBCXX_USE_CXX11_ABI=${TORCH_CXX11_ABI})
 target_compile_options(extension PRIVATE -O2 -fno-plt -Wall -Wextra)
 target_link_directories(extension PRIVATE "${TORCH_DIR}/lib")
 target_link_libraries(extension PRIVATE c10 torch_cpu torch_python ${CMAKE_DL_LIBS})
+
+# For csrc/compat/torch.h, which copies the head of this class.
+file(READ "${TORCH_INCLUDE}/ATen/functorch/TensorWrapper.h" wrapper_h)
+string(REGEX MATCH "private:[^;]*const override;[ \n]*Tensor value_;" wrapper_head "${wrapper_h}")
+string(LENGTH "${wrapper_head}" length)
+target_compile_definitions(extension PRIVATE GRAPHTRACE_WRAPPER_STARTS_WITH_VALUE=$<BOOL:${length}>)
 
 # These read torch's private fields, whose accessors have side effects.
 set_property(SOURCE csrc/capture/torch_objects.cpp csrc/trace/torch_hooks.cpp csrc/trace/reads.cpp

@@ -9,6 +9,7 @@
 #include "profile/lines.h"
 #include "profile/variables.h"
 #include "trace/event_log.h"
+#include "trace/proofs.h"
 #include "trace/reads.h"
 #include "trace/sites.h"
 #include "trace/steps.h"
@@ -91,6 +92,9 @@ void configure(const py::dict& types, const py::list& script_handles, py::handle
 
 void bind_tracing(py::module_& module) {
   module.def("install", hooks::install);
+  module.def("hook_saves", hooks::hook_saves);
+  module.def("hook_python", watch::install);
+  module.def("proofs", [] { return proofs::found.load(); });
   module.def("attach_to_cuda", hooks::attach_to_cuda);
   module.def("check_cuda", [] { hooks::cuda_blocks(); });
   module.def("start", [] {
@@ -118,8 +122,8 @@ void bind_tracing(py::module_& module) {
 }
 
 void bind_profiling(py::module_& module) {
-  module.def("start_log", [] {
-    event_log::start();
+  module.def("start_log", [](bool with_ops) {
+    event_log::start(with_ops);
     hooks::follow_backward(true);
   });
   module.def("drain_log", [] { return py::bytes(event_log::drain()); });
@@ -168,6 +172,8 @@ PYBIND11_MODULE(extension, module) {
   module.def("learn_storage_slices", [](py::handle whole, py::handle slice) {
     learn_storage_slices(whole.ptr(), slice.ptr());
   });
+  module.def("author_of",
+             [](py::str file) { return static_cast<int>(author_of(python::utf8(file.ptr()))); });
   module.def("tag", tag_message);
   module.def("live_sites", live_sites_message);
   module.def("module_paths", module_paths_message);

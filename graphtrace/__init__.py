@@ -3,13 +3,21 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from graphtrace.errors import BuildError, FileFormatError, GraphtraceError, UnknownPathError
+from graphtrace.errors import (
+    BuildError,
+    FileFormatError,
+    FitError,
+    GraphtraceError,
+    UnknownPathError,
+)
 
 if TYPE_CHECKING:
+    from graphtrace.fitting import fit
     from graphtrace.inspection import Snapshot, load, snapshot
     from graphtrace.leaks import find_leaks, find_leaks_async
     from graphtrace.profiling import profile
     from graphtrace.reports.finding import Finding
+    from graphtrace.reports.fit import Fit
     from graphtrace.reports.profile import Profile
     from graphtrace.reports.report import Report
     from graphtrace.runtime.capture import tag
@@ -22,6 +30,8 @@ __all__ = [
     "BuildError",
     "FileFormatError",
     "Finding",
+    "Fit",
+    "FitError",
     "GraphtraceError",
     "Profile",
     "Report",
@@ -31,6 +41,7 @@ __all__ = [
     "Watcher",
     "find_leaks",
     "find_leaks_async",
+    "fit",
     "load",
     "profile",
     "snapshot",
@@ -45,6 +56,8 @@ __all__ = [
 # Imported on first use, so that `import graphtrace` loads neither torch nor NumPy.
 _MODULES = {
     "reports.finding": ("Finding",),
+    "fitting": ("fit",),
+    "reports.fit": ("Fit",),
     "inspection": ("Snapshot", "load", "snapshot"),
     "integrations.ipython": ("load_ipython_extension",),
     "leaks": ("find_leaks", "find_leaks_async"),

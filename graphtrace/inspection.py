@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -18,11 +19,12 @@ from graphtrace.model import units
 from graphtrace.model.evidence import Setting
 from graphtrace.model.settings import ignore_rules
 from graphtrace.model.table import Table
-from graphtrace.peak.shortage import Past
+from graphtrace.peak.breakdown import by_category
 from graphtrace.reports.finding import Finding
 from graphtrace.reports.report import Report
 from graphtrace.runtime import capture
 from graphtrace.runtime.failure import shortage_of
+from graphtrace.shortage.inquiry import Past
 from graphtrace.snapshots import file
 from graphtrace.snapshots.heap import Heap
 
@@ -95,7 +97,7 @@ class Snapshot:
         return Report.of(report, span)
 
     def report(self) -> Report:
-        return Report.of(self.diagnosis.report())
+        return Report.of(replace(self.diagnosis.report(), by_category=by_category(self.diagnosis)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         self.diagnosis.gather_sources()

@@ -12,6 +12,7 @@ from graphtrace.growth.suspect import Look
 from graphtrace.model import units
 from graphtrace.model.evidence import Setting
 from graphtrace.model.settings import ignore_rules
+from graphtrace.peak.breakdown import by_category
 from graphtrace.reports.report import Report
 from graphtrace.runtime import tracing
 from graphtrace.runtime.capture import capture
@@ -49,6 +50,7 @@ class _Trial:
                     history.remember(now.ledger)
         history.observe(now, Look(Setting.REPEATED, is_last=True))
         self.report = Report.of(history.report(now), units.counted(self._steps, "step"))
+        self.report.by_category = by_category(now)
 
 
 def find_leaks(

@@ -4,18 +4,25 @@ import os
 from collections.abc import Callable
 
 from graphtrace.errors import GraphtraceError
+from graphtrace.model import units
 from graphtrace.recording import Recording
 from graphtrace.reports.profile import Profile
 from graphtrace.runtime import errors, tracing
 from graphtrace.runtime.native.loader import extension
 
 
-def profile(step: Callable[[], object], warmup: int = 1, device: object = None) -> Profile:
+def profile(
+    step: Callable[[], object],
+    warmup: int = 1,
+    device: object = None,
+    memory: int | str | None = None,
+) -> Profile:
     """Calls `step` warmup + 1 times, and explains the last call's peak.
 
     The warm-up makes optimizer state, and shows what one step leaves to the next. `device` defaults
     to the CUDA device with the highest peak, or else the CPU. If a call runs out of memory, the
-    profile is of the part that ran.
+    profile is of the part that ran. With `memory`, checkpointing is offered for the fewest blocks
+    that bring the peak down to it.
     """
     if not callable(step):
         raise TypeError(f"profile() takes a function that runs one step, not {type(step).__name__}")
@@ -23,7 +30,7 @@ def profile(step: Callable[[], object], warmup: int = 1, device: object = None) 
         raise ValueError(f"profile() needs warmup >= 0, not {warmup}")
     wanted = None if device is None else str(device)
     with tracing.driving_steps(note_reads=True) as mark_step:
-        recording = Recording()
+        recording = Recording(None if memory is None else units.parse_size(str(memory)))
         try:
             for call in range(warmup + 1):
                 if call:
@@ -42,14 +49,16 @@ def profile(step: Callable[[], object], warmup: int = 1, device: object = None) 
 class ScriptProfiler:
     """Profiles a program's whole run, or one chosen step of it."""
 
-    def __init__(self, chosen: int | None, show: Callable[[Profile], None]) -> None:
+    def __init__(
+        self, chosen: int | None, show: Callable[[Profile], None], memory: int | None
+    ) -> None:
         self._chosen, self._show, self._pid = chosen, show, os.getpid()
         self._steps = 0
         self._failure: Exception | None = None
         tracing.start(deep=True)
         extension().sample_reads(tracing.ALL_OPS)
         tracing.set_step_listener(self._on_step)
-        self._recording: Recording | None = Recording()
+        self._recording: Recording | None = Recording(memory)
 
     def _on_step(self, step: int) -> None:
         self._steps, recording = step, self._recording

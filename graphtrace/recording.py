@@ -15,9 +15,10 @@ from graphtrace.model.evidence import Setting
 from graphtrace.model.verdict import Status
 from graphtrace.peak.replay import Replay
 from graphtrace.peak.summary import Names, choose_device, explain_peak
+from graphtrace.remedies import ranking
 from graphtrace.reports.finding import Finding
 from graphtrace.reports.profile import Profile
-from graphtrace.runtime import errors
+from graphtrace.runtime import errors, hooks
 from graphtrace.runtime.capture import capture
 from graphtrace.runtime.failure import shortage_of
 from graphtrace.runtime.native.loader import extension
@@ -31,7 +32,9 @@ FREE_CAPTURE_SECONDS, SHARE_FOR_CAPTURES = 2.0, 0.1
 
 
 class Recording:
-    def __init__(self) -> None:
+    def __init__(self, wanted_peak: int | None) -> None:
+        hooks.require(hooks.NODES, hooks.SAVES, purpose="a profile")
+        self._wanted_peak = wanted_peak
         before, native = Diagnosis(capture(with_host=False)), extension()
         assert before.heap.sources.texts
         self._program, self._names = Program(before.heap.sources.texts, Path.cwd()), Names()
@@ -45,7 +48,7 @@ class Recording:
         self._captured_peak, self._started, self._seconds_capturing = 0, time.monotonic(), 0.0
         self._has_seen_a_step = False
         self._follows_lines = sys.gettrace() is None
-        native.start_log()
+        native.start_log(True)
         evaluator = sys.modules["torch"]._C._dynamo.eval_frame.set_eval_frame
         native.follow_lines(self.look, evaluator, self._follows_lines)
 
@@ -106,9 +109,7 @@ class Recording:
         now = Diagnosis(capture(error=error, with_host=False))
         self._drain()
         self._names.learn(self._replay, now, is_near_peak)
-        self._modules |= decode.read_module_paths(
-            Message.of(extension().module_paths())
-        )  # while they last
+        self._modules |= now.heap.module_paths  # while the modules last
         return now
 
     def begin_step(self, compare: bool) -> None:
@@ -133,14 +134,17 @@ class Recording:
             finally:
                 extension().stop_log()
         replay, is_complete = self._replay, is_whole_run and not errors.is_failure(error)
+        replay.close_window()
         name = choose_device(replay, device)
         record = explain_peak(replay, name, self._names, sites, after, self._program, is_complete)
         notes = ["a debugger or coverage is tracing, so dead variables were not looked for"]
         return Profile(
             **vars(record),
+            remedies=ranking.for_run(replay, name, sites, self._wanted_peak),
             growing=self._growing(after),
             is_whole_run=is_whole_run,
             out_of_memory=shortage_of(error, after),
+            timeline=after.heap.moment.timeline,
             notes=[*after.heap.moment.notes, *notes * (not self._follows_lines)],
         )
 

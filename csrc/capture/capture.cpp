@@ -100,6 +100,8 @@ std::string capture(Request request) {
   Heap heap;
   const std::vector<PyObject*> tracked = tracked_objects();
   PythonObjects python(heap, request.others, request.subject);
+  std::optional<host::Sizes> sizes;
+  if (request.host) sizes.emplace(python, request.host->mappings);
   python.walk(tracked, request.ended_frames);
   resolve_buffers(python, request.cuda_blocks);
   heap.tags.tag_nodes(heap.nodes);
@@ -108,7 +110,7 @@ std::string capture(Request request) {
   PublicNames names(tracked, known_classes.module);
   std::vector<bool> named = kept;
   std::optional<host::Fold> fold;
-  if (request.host) fold.emplace(python, request.host->mappings).mark(named);
+  if (sizes) fold.emplace(heap, *sizes).mark(named);
   name_edges(python, named, names);
   if (fold) fold->extract();
   compact(heap, kept);

@@ -106,6 +106,7 @@ void PythonObjects::expand_object(Id id, PyObject* object) {
   if (PyTypeObject* native_type = torch_->native_type(object, species))
     traverse(native_type, object, [&](PyObject* target) { native_referents_.push_back(target); });
 
+  leaves_.clear();
   if (PyObject_IS_GC(object)) {
     referents_.clear();
     traverse(Py_TYPE(object), object, [&](PyObject* target) { referents_.push_back(target); });
@@ -113,12 +114,17 @@ void PythonObjects::expand_object(Id id, PyObject* object) {
       if (auto native = std::ranges::find(native_referents_, target);
           native != native_referents_.end())
         *native = nullptr;
+      else if (const Id found = vertex(target); found != kNone)
+        heap.connect(id, found, Link::kUnnamed, 0, Sight::kSeen);
       else
-        heap.connect(id, vertex(target), Link::kUnnamed, 0, Sight::kSeen);
+        leaves_.push_back(target);
     });
   }
   if (species == Species::kArray) expand_array(id, object);
-  if (species > Species::kArray) torch_->expand_wrapper(id, object, species);
+  if (species > Species::kArray)
+    torch_->expand_wrapper(id, object, species);
+  else if (on_expanded)
+    on_expanded(id, object, leaves_);
 }
 
 void PythonObjects::expand_array(Id id, PyObject* object) {
@@ -127,8 +133,11 @@ void PythonObjects::expand_array(Id id, PyObject* object) {
   if (array.descriptor->kind != 'O' || !array.owns_data()) return;
   auto** items = reinterpret_cast<PyObject**>(array.data);
   const Link link = array.dimensions == 1 ? Link::kIndex : Link::kItem;
-  for (int64_t at = 0, size = array.size(); at < size; ++at)
-    heap.connect(id, vertex(items[at]), link, link == Link::kIndex ? static_cast<int32_t>(at) : 0);
+  for (int64_t at = 0, size = array.size(); at < size; ++at) {
+    const Id item = vertex(items[at]);
+    heap.connect(id, item, link, link == Link::kIndex ? static_cast<int32_t>(at) : 0);
+    if (item == kNone) leaves_.push_back(items[at]);
+  }
 }
 
 void PythonObjects::expand_frame(Id id, python::Frame* frame) {

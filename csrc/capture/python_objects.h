@@ -25,6 +25,10 @@ class PythonObjects {
   // Adds the edges out of one vertex.
   void expand(Id id);
 
+  // For each object that is not torch's, with those of its referents that are no vertices. They
+  // are in the processor's cache then, which a second pass would take as long again to achieve.
+  std::function<void(Id, PyObject*, std::span<PyObject* const> leaves)> on_expanded;
+
   Heap& heap;
   PythonTypes types;
   const OtherThreads others;
@@ -42,7 +46,7 @@ class PythonObjects {
   PyObject* const subject_;
   std::unique_ptr<TorchObjects> torch_;
   HashMap<Id> running_frames_;
-  std::vector<PyObject*> referents_, native_referents_;
+  std::vector<PyObject*> referents_, native_referents_, leaves_;
 };
 
 // The stable head of NumPy's PyArrayObject and PyArray_Descr.

@@ -127,8 +127,8 @@ class NodeEdges {
     if (type.mangled == "N5torch8autograd10CopySlicesE") {
       own(static_cast<autograd::CopySlices&>(node).fn, Link::kPart, "fn");
     } else if (type.mangled.ends_with("27DifferentiableGraphBackwardE")) {
-      own_saved(static_cast<torch_compat::DifferentiableGraphBackward&>(node).captured_tensors,
-                "tensors");
+      const auto& script = static_cast<torch_compat::DifferentiableGraphBackward&>(node);
+      if (script.is_plausible()) own_saved(script.captured_tensors, "tensors");
     } else if (type.mangled.starts_with("N5torch8autograd7CppNodeI")) {
       const auto& context = static_cast<autograd::CppNode<AnyFunction>&>(node).ctx_;
       own_saved(context.saved_variables_, "tensors");

@@ -16,6 +16,7 @@
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "capture/torch_nodes.h"
+#include "compat/functions.h"
 #include "trace/torch_hooks.h"
 
 namespace graphtrace {
@@ -181,7 +182,7 @@ class Walker final : public TorchObjects, NodeEdges {
       own(nested->storage_offsets_, Link::kPart, "offsets");
     } else if (auto* tracked =
                    cast_by_name<torch_compat::TensorWrapper>(&tensor, "functorch13TensorWrapper")) {
-      own(tracked->value_, Link::kPart, "value");
+      if (torch_compat::kKnowsTensorWrapper) own(tracked->value_, Link::kPart, "value");
     } else if (auto* batched = dynamic_cast<at::functorch::BatchedTensorImpl*>(&tensor)) {
       own(batched->value_, Link::kPart, "value");
     } else if (auto* functional = dynamic_cast<at::FunctionalTensorWrapper*>(&tensor)) {
@@ -217,7 +218,7 @@ class Walker final : public TorchObjects, NodeEdges {
     // The generated inverse is a lambda that captures the view's input first, then its arguments.
     const bool has_inverse =
         std::strstr(view.rev_view_fn_.target_type().name(), "ADInplaceOrView") &&
-        **reinterpret_cast<void* const* const*>(&view.rev_view_fn_) == view.base_.impl_.get();
+        functions::first_owning_capture(view.rev_view_fn_) == view.base_.impl_.get();
     if (has_inverse) own(view.base_, Link::kPart, "_base");
     // Our own copies must be gone before references are counted.
     std::vector<c10::MaybeOwned<at::TensorBase>> arguments;
@@ -239,7 +240,8 @@ class Walker final : public TorchObjects, NodeEdges {
       const std::string_view lambda = deleter.target_type().name();
       if (lambda.starts_with("ZN5torch5utils17tensor_from_numpy") ||
           lambda.starts_with("ZN5torch5utils17tensor_frombuffer"))
-        lender = vertex(*reinterpret_cast<PyObject* const*>(&deleter));
+        lender =
+            vertex(static_cast<PyObject*>(const_cast<void*>(functions::only_capture(deleter))));
       heap_.connect(source_, lender, Link::kPart, heap_.text("array"));
       from_dlpack = lambda.find("fromDLPack") != lambda.npos;
     } else if (slice_deleter && data.get_deleter() == slice_deleter) {

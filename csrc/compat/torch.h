@@ -69,6 +69,8 @@ c10::ArrayRef<c10::IValue> results_of(const Work* work) try {
 }
 
 // The head of functorch's class. Its own header includes one that torch's wheels do not ship.
+// CMakeLists.txt checks that header's text instead.
+inline constexpr bool kKnowsTensorWrapper = GRAPHTRACE_WRAPPER_STARTS_WITH_VALUE;
 struct TensorWrapper : c10::TensorImpl {
   at::Tensor value_;
 };
@@ -78,6 +80,16 @@ struct DifferentiableGraphBackward : Node {
   std::shared_ptr<void> executor;
   std::vector<uint8_t> capture_types;
   std::vector<torch::autograd::SavedVariable> captured_tensors;
+
+  // No header has the class, so each node is checked, without following any of its pointers.
+  bool is_plausible() const {
+    const auto bytes = reinterpret_cast<uintptr_t>(std::to_address(captured_tensors.end())) -
+                       reinterpret_cast<uintptr_t>(captured_tensors.data());
+    return executor && capture_types.size() <= capture_types.capacity() &&
+           capture_types.capacity() < (1 << 24) && bytes % sizeof captured_tensors[0] == 0 &&
+           captured_tensors.size() <= captured_tensors.capacity() &&
+           captured_tensors.capacity() < (1 << 24);
+  }
 };
 
 // The fields of PySavedVariableHooks and PyAnomalyMetadata.

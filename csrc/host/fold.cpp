@@ -37,14 +37,12 @@ void add(HolderRow& row, const HolderRow& part) {
 
 }  // namespace
 
-Fold::Fold(PythonObjects& python, std::span<const kernel::Mapping> mappings)
-    : heap_(python.heap), sizes_(python, mappings) {
-  const bool collecting = PyGC_Disable();  // a __sizeof__ may allocate
+Fold::Fold(Heap& heap, Sizes& sizes) : heap_(heap), sizes_(sizes) {
+  sizes.add_buffers();
   grow_tree();
-  measure(mappings);
+  weigh();
   choose_holders();
   sum_up();
-  if (collecting) PyGC_Enable();
   own_ = {}, total_ = {}, row_of_ = {}, order_ = {};
 }
 
@@ -97,25 +95,10 @@ void Fold::spread(const std::vector<Id>& roots) {
 bool Fold::follows(const Edge& edge) const {
   const Vertex &source = heap_.vertices[edge.source], &target = heap_.vertices[edge.target];
   if (target.kind == Kind::kNode) return false;
-  const bool is_class = target.object && PyType_Check(static_cast<PyObject*>(target.object));
-  return !is_class || source.kind == Kind::kNamespace;
+  return !own_[edge.target].is_class || source.kind == Kind::kNamespace;
 }
 
-void Fold::measure(std::span<const kernel::Mapping> mappings) {
-  own_.resize(heap_.vertices.size());
-  std::vector<bool> has_buffer(own_.size());
-  for (const BufferRow& buffer : heap_.buffers) {
-    has_buffer[buffer.vertex] = true;
-    if (!mappings.empty())
-      own_[buffer.vertex] = sizes_.of_mapped(buffer.address, buffer.size, false);
-  }
-  // In the order of discovery, which is nearer to that of addresses.
-  for (Id id = 0; id < own_.size(); ++id) {
-    const Kind kind = heap_.vertices[id].kind;
-    const bool is_torchs = kind == Kind::kTensor || kind == Kind::kStorage || kind == Kind::kNode;
-    if (is_reached_[id] && object(id) && !is_torchs && !own_[id].data)
-      own_[id] = sizes_.of(object(id), has_buffer[id]);
-  }
+void Fold::weigh() {
   total_.resize(own_.size());
   int64_t everything = 0;
   for (const Id id : order_ | std::views::reverse) {
@@ -160,7 +143,7 @@ void Fold::choose_holders() {
       const Kind kind = heap_.vertices[above].kind;
       is_holder &= has_names || 2 * total_[id] > total_[above];
       is_holder &= depths[row] < kDeepest && kind != Kind::kTensor && kind != Kind::kArray;
-      is_holder &= !object(above) || !sizes_.is_figure(object(above));
+      is_holder &= !own_[above].is_figure;
     }
     if (!is_holder) continue;
     keep(id);
@@ -200,9 +183,7 @@ void Fold::sum_up() {
     const Id above = parent(id), row = row_of_[id];
     const bool is_holder = row != kNone && holders_[row] == id;
     is_shared[id] = !is_holder && (is_shared[id] || (above != kNone && is_shared[above]));
-    in_figure[id] =
-        (above != kNone && in_figure[above]) ||
-        (heap_.vertices[id].kind == Kind::kObject && object(id) && sizes_.is_figure(object(id)));
+    in_figure[id] = own_[id].is_figure || (above != kNone && in_figure[above]);
     const Size& own = own_[id];
     HolderRow part{.untouched = own.untouched, .count = own.count};
     part.*kByCause[in_figure[id] ? kFigures : kObjects] += static_cast<int64_t>(own.objects);

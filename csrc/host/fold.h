@@ -18,7 +18,7 @@ struct HolderRow {
 class Fold {
  public:
   // After buffers are resolved, and before edges are named.
-  Fold(PythonObjects& python, std::span<const kernel::Mapping> mappings);
+  Fold(Heap& heap, Sizes& sizes);
 
   // Adds the vertices whose edges need names.
   void mark(std::vector<bool>& named) const;
@@ -33,7 +33,7 @@ class Fold {
   void grow_tree();
   void spread(const std::vector<Id>& roots);
   bool follows(const Edge& edge) const;
-  void measure(std::span<const kernel::Mapping> mappings);
+  void weigh();
   void choose_holders();
   int64_t items_of(Id id);
   void sum_up();
@@ -45,11 +45,11 @@ class Fold {
   Id keep(Id id);
 
   Heap& heap_;
-  Sizes sizes_;
+  Sizes& sizes_;
+  LargeVector<Size>& own_ = sizes_.of;
   std::vector<Id> first_edge_, next_edge_;
   std::vector<Id> order_, edge_to_;  // parents come before their children
   std::vector<bool> is_reached_;
-  std::vector<Size> own_;
   std::vector<int64_t> total_;
   std::vector<Id> row_of_;  // of the nearest holder at or above a vertex
   std::vector<Id> holders_;

@@ -7,6 +7,8 @@ namespace {
 
 constexpr int64_t kSmallestPaged = 64 << 10;  // smaller buffers count as wholly resident
 constexpr int64_t kAlignment = 16, kCollectorHeader = 16;
+constexpr int64_t kInlineValues = 64;  // roughly, of an instance that has no dict yet
+constexpr Py_ssize_t kMostNames = 64;
 constexpr std::string_view kKnowTheirSize[] = {"str",
                                                "int",
                                                "list",
@@ -41,6 +43,12 @@ int64_t image_bytes(PyObject* image) {
   const std::string name = mode && PyUnicode_Check(mode) ? python::utf8(mode) : "";
   const int64_t pixels = integer(PyTuple_GET_ITEM(size, 0)) * integer(PyTuple_GET_ITEM(size, 1));
   return pixels * (name == "1" || name == "L" || name == "P" ? 1 : 4);
+}
+
+bool has_only_text_keys(PyObject* dict) {
+  int referents = 0;
+  traverse(&PyDict_Type, dict, [&](PyObject*) { ++referents; });
+  return referents == PyDict_GET_SIZE(dict);
 }
 
 void add_pages(Size& size, const void* address, int64_t bytes) {
@@ -82,8 +90,12 @@ int64_t Sizes::shallow(PyObject* object) {
     bytes = static_cast<int64_t>(sizeof(PyASCIIObject)) + PyUnicode_GET_LENGTH(object) + 1;
   } else if (PyTuple_Check(object) || PyCode_Check(object)) {
     bytes += type->tp_itemsize * Py_SIZE(object);
-  } else if (const PyCFunction size_of = type == &PyFloat_Type ? nullptr : facts(object).size_of) {
+  } else if (const PyCFunction size_of = type == &PyFloat_Type || type == &PyFunction_Type
+                                             ? nullptr
+                                             : facts(object).size_of) {
+    const bool collecting = PyGC_Disable();  // it may allocate
     PyObject* answer = size_of(object, nullptr);
+    if (collecting) PyGC_Enable();
     bytes = integer(answer);
     answer ? Py_DECREF(answer) : PyErr_Clear();
   }
@@ -103,6 +115,7 @@ void Sizes::add_leaf(Size& size, PyObject* leaf, float share, bool is_shared) {
   size.objects += bytes;
   size.shared += is_shared ? bytes : 0;
   size.count += !is_shared;
+  // Such a container is a leaf only if it holds nothing, since one that is dying has no references.
   if (PyList_CheckExact(leaf) || PyTuple_CheckExact(leaf)) {
     for (PyObject* item : std::span(PySequence_Fast_ITEMS(leaf), Py_SIZE(leaf)))
       add_leaf(size, item, share, is_shared);
@@ -114,40 +127,51 @@ void Sizes::add_leaf(Size& size, PyObject* leaf, float share, bool is_shared) {
   }
 }
 
-Size Sizes::of(PyObject* object, bool is_lender) {
-  Size size, leaves;
+Sizes::Sizes(PythonObjects& python, std::span<const kernel::Mapping> mappings)
+    : python_(python), mappings_(mappings) {
+  python.on_expanded = [this](auto... arguments) { note(arguments...); };
+}
+
+void Sizes::note(Id id, PyObject* object, std::span<PyObject* const> leaves) {
+  if (id >= of.size()) of.resize(python_.heap.vertices.size());
+  Size &size = of[id], leaf;
   double bytes = static_cast<double>(shallow(object)), shared = 0;  // a float would stop growing
-  const auto visit = [&](PyObject* target) {
-    // Only what holds nothing is safe to look into: a container that is no vertex may be dying.
-    const bool is_container = target && !holds_nothing(target) && PyObject_IS_GC(target);
-    if (!target || is_container || python_.heap.find(target) != kNone) return;
-    add_leaf(leaves, target, 1, false);
-    bytes += std::exchange(leaves.objects, 0);
-    shared += std::exchange(leaves.shared, 0);
+  const auto add = [&](PyObject* each) {
+    add_leaf(leaf, each, 1, false);
+    bytes += std::exchange(leaf.objects, 0);
+    shared += std::exchange(leaf.shared, 0);
   };
+  std::ranges::for_each(leaves, add);
+  // tp_traverse skips the keys of a dict that has only strings for keys. Names are shared anyway.
+  if (PyDict_CheckExact(object) && PyDict_GET_SIZE(object) > kMostNames &&
+      python_.heap.vertices[id].kind != Kind::kNamespace && has_only_text_keys(object))
+    python::for_each_entry(object, [&](PyObject* key, PyObject*) { add(key); });
+  if (Py_TYPE(object)->tp_flags & Py_TPFLAGS_MANAGED_DICT) bytes += kInlineValues;
+
+  const Shape shape = facts(object).shape;
   const Species species = python_.types.of(object).species;
-  if (PyDict_CheckExact(object)) {  // whose tp_traverse skips keys that are strings
-    python::for_each_entry(object,
-                           [&](PyObject* key, PyObject* value) { visit(key), visit(value); });
-  } else if (species == Species::kPlain && PyObject_IS_GC(object)) {
-    const bool has_values = Py_TYPE(object)->tp_flags & Py_TPFLAGS_MANAGED_DICT;
-    traverse(Py_TYPE(object), object, [&](PyObject* target) {
-      bytes += has_values ? 2 * sizeof target : 0;  // CPython leaves room for more attributes
-      visit(target);
-    });
-  } else if (species == Species::kArray) {
-    const NumpyArray& array = NumpyArray::of(object);
-    if (array.descriptor->kind == 'O' && array.owns_data())
-      std::ranges::for_each(std::span(reinterpret_cast<PyObject**>(array.data), array.size()),
-                            visit);
-  }
-  if (facts(object).shape == Shape::kBuffer)
-    size.data = static_cast<int64_t>(std::exchange(bytes, 0));
-  if (!is_lender) add_buffer(size, object);
+  if (shape == Shape::kBuffer) size.data = static_cast<int64_t>(std::exchange(bytes, 0));
+  if (species == Species::kArray || species == Species::kBytes || shape == Shape::kMap ||
+      shape == Shape::kImage || shape == Shape::kCanvas)
+    with_buffers_.push_back(id);
   size.objects = static_cast<float>(bytes);
   size.shared = static_cast<float>(shared);
-  size.count = leaves.count + 1;
-  return size;
+  size.count = leaf.count + 1;
+  size.is_class = PyType_Check(object);
+  size.is_figure = shape == Shape::kFigure;
+}
+
+void Sizes::add_buffers() {
+  const Heap& heap = python_.heap;
+  of.resize(heap.vertices.size());
+  std::vector<bool> is_tensors(of.size());
+  for (const BufferRow& buffer : heap.buffers) {
+    is_tensors[buffer.vertex] = true;
+    if (const Size mapped = of_mapped(buffer.address, buffer.size, false); mapped.cause == kMapped)
+      of[buffer.vertex] = mapped;
+  }
+  for (const Id id : with_buffers_)
+    if (!is_tensors[id]) add_buffer(of[id], static_cast<PyObject*>(heap.vertices[id].object));
 }
 
 void Sizes::add_buffer(Size& size, PyObject* object) {

@@ -18,23 +18,22 @@ struct Size {
   float shared = 0;       // the part of `objects` that something else refers to
   uint32_t count = 0;     // of those objects
   Cause cause = kArrays;
+  bool is_class = false, is_figure = false;
 };
 
 class Sizes {
  public:
-  Sizes(PythonObjects& python, std::span<const kernel::Mapping> mappings)
-      : python_(python), mappings_(mappings) {}
+  // Before the walk, which it follows.
+  Sizes(PythonObjects& python, std::span<const kernel::Mapping> mappings);
 
-  // `is_lender` is for an object whose buffer is already counted as a tensor's.
-  Size of(PyObject* object, bool is_lender);
+  // Once it is known which buffers are counted as tensors'.
+  void add_buffers();
 
-  // Nothing unless the range is in a mapped file.
-  Size of_mapped(uint64_t address, int64_t size, bool with_shared_memory) const;
+  LargeVector<Size> of;  // by vertex
 
   // How many items a list, tuple, dict, set, deque or cache has, or -1.
   int64_t items(PyObject* object);
 
-  bool is_figure(PyObject* object) { return facts(object).shape == Shape::kFigure; }
   bool is_dataset(PyObject* object) { return facts(object).shape == Shape::kDataset; }
 
  private:
@@ -46,6 +45,9 @@ class Sizes {
   };
 
   Facts facts(PyObject* object);
+  void note(Id id, PyObject* object, std::span<PyObject* const> leaves);
+  // Nothing unless the range is in a mapped file.
+  Size of_mapped(uint64_t address, int64_t size, bool with_shared_memory) const;
   int64_t shallow(PyObject* object);
   void add_leaf(Size& size, PyObject* leaf, float share, bool is_shared);
   void add_buffer(Size& size, PyObject* object);
@@ -53,6 +55,7 @@ class Sizes {
   PythonObjects& python_;
   std::span<const kernel::Mapping> mappings_;
   HashMap<Facts> facts_;
+  std::vector<Id> with_buffers_;
 };
 
 }  // namespace graphtrace::host

@@ -59,8 +59,16 @@ class Library {
     return {symbols_, last + 1};
   }
 
-  std::span<const Elf64_Rela> calls() const {
-    return {at<Elf64_Rela>(entry(DT_JMPREL)), entry(DT_PLTRELSZ) / sizeof(Elf64_Rela)};
+  // Through the linkage table, or straight through the offset table, as with -fno-plt.
+  std::vector<const Elf64_Rela*> calls() const {
+    std::vector<const Elf64_Rela*> found;
+    for (const Elf64_Rela& each : relocations(DT_JMPREL, DT_PLTRELSZ)) found.push_back(&each);
+    // The relative ones come first, and are most of them.
+    for (const Elf64_Rela& each : relocations(DT_RELA, DT_RELASZ).subspan(entry(DT_RELACOUNT)))
+      if (const auto type = ELF64_R_TYPE(each.r_info);
+          type == R_X86_64_GLOB_DAT || type == R_AARCH64_GLOB_DAT)
+        found.push_back(&each);
+    return found;
   }
 
   std::string_view text(size_t offset) const { return strings_ + offset; }
@@ -77,6 +85,10 @@ class Library {
     for (auto* each = dynamic_; each && each->d_tag != DT_NULL; ++each)
       if (each->d_tag == tag) return each->d_un.d_val;
     return 0;
+  }
+
+  std::span<const Elf64_Rela> relocations(Elf64_Sxword table, Elf64_Sxword size) const {
+    return {at<Elf64_Rela>(entry(table)), entry(size) / sizeof(Elf64_Rela)};
   }
 
   // glibc relocates some dynamic entries in place, and leaves others as offsets.
@@ -140,8 +152,10 @@ bool redirect_calls(std::string_view symbol, void* replacement, void** original,
     const bool is_caller = callers == Callers::kPython
                                ? library.segment(PT_LOAD, PF_X, in_python).end != 0
                                : library.is(kDefiningLibrary) || library.needs(kDefiningLibrary);
-    if (!is_caller) continue;
-    for (const Elf64_Rela& call : library.calls()) {
+    const bool is_ourselves = library.segment(PT_LOAD, PF_X, address_of(replacement)).end != 0;
+    if (!is_caller || is_ourselves) continue;
+    for (const Elf64_Rela* each : library.calls()) {
+      const Elf64_Rela& call = *each;
       if (std::strncmp(library.callee(call), symbol.data(), compared)) continue;
       // Not the slot's old value: with lazy binding that is a stub, which would rewrite the slot.
       if (!*original) *original = dlsym(RTLD_DEFAULT, library.callee(call));

@@ -69,16 +69,17 @@ SiteFacts facts_of_node(uint64_t node) {
 
 }  // namespace
 
-void start() {
+void start(bool with_ops) {
   Locked locked(tracer_lock);
   if (log) throw std::runtime_error("another graphtrace.profile() is running");
   log = new Log;
   on = true;
+  follows_ops = with_ops;
 }
 
 void stop() {
   Locked locked(tracer_lock);
-  on = false;
+  on = follows_ops = false;
   delete std::exchange(log, nullptr);
 }
 
@@ -136,6 +137,23 @@ void saved(const void* address, int64_t used_bytes, uint64_t node, std::string_v
   if (!block || !block->node || kShareOfLarge * block->size < peaks::of(block->device).live) return;
   if (log->large_savers.size() > kMostLargeSavers) log->large_savers = {};
   log->large_savers[node];
+}
+
+void op(std::string_view name) {
+  Locked locked(tracer_lock);
+  if (log) add({.kind = Kind::kOp, .shape = log->tags.strings.id(name)});
+}
+
+void input(const void* address, int64_t used_bytes, std::string_view shape,
+           std::string_view dtype) {
+  Locked locked(tracer_lock);
+  if (!log) return;
+  Strings& strings = log->tags.strings;
+  add({.kind = Kind::kInput,
+       .shape = strings.id(shape),
+       .dtype = strings.id(dtype),
+       .address = address_of(address),
+       .size = used_bytes});
 }
 
 void note(Kind kind, const void* address, uint64_t node) {

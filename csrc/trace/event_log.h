@@ -24,6 +24,8 @@ enum class Kind : uint8_t {
   kStep,
   kPrinted,
   kRunning,
+  kOp,
+  kInput,
 };
 
 inline std::atomic<bool> on{false};
@@ -32,7 +34,9 @@ inline bool is_on() { return on.load(std::memory_order_relaxed); }
 // Called under tracer_lock, on any thread, when the log wants draining.
 inline void (*on_full)() = nullptr;
 
-void start();
+inline std::atomic<bool> follows_ops{false};
+
+void start(bool with_ops);
 void stop();
 
 // Messages: the events since the last call, or nothing; and the sites and strings that they name.
@@ -48,6 +52,8 @@ void stepped();
 // These take it.
 void saved(const void* address, int64_t used_bytes, uint64_t node, std::string_view shape,
            std::string_view dtype);
+void op(std::string_view name);
+void input(const void* address, int64_t used_bytes, std::string_view shape, std::string_view dtype);
 void note(Kind kind, const void* address, uint64_t node);
 
 // Whether a node that saved much of what is live has run since the last call.

@@ -7,6 +7,9 @@
 #include "compat/tensor.h"
 #include "trace/blocks.h"
 #include "trace/elf.h"
+#include "trace/event_log.h"
+#include "trace/proofs.h"
+#include "trace/torch_hooks.h"
 
 namespace graphtrace::reads {
 namespace {
@@ -29,22 +32,38 @@ bool only_passes_on(std::string_view op) {
   return op == "aten::detach" || op == "detach" || op == "aten::alias" || op == "aten::to";
 }
 
+template <class Visit>
+void for_each_input(const at::RecordFunction& record, Visit visit) {
+  for (const c10::IValue& input : record.inputs_) {
+    if (input.isTensor()) visit(input.toTensor());
+    if (input.isTensorList())
+      for (const c10::IValue& item : input.toListRef()) visit(item.toTensor());
+  }
+}
+
+void log(const at::RecordFunction& record) {
+  using namespace torch_compat;
+  event_log::op(record.name());
+  for_each_input(record, [](const at::Tensor& tensor) {
+    if (const c10::TensorImpl& impl = *tensor.impl_; data_of(impl))
+      event_log::input(data_of(impl), used_bytes(impl), shape_of(impl), dtype_of(impl));
+  });
+}
+
 std::unique_ptr<at::ObserverContext> on_op(const at::RecordFunction& record) {
   if (--ops_left <= 0) sample(0);
-  if (joins_running || !tracer::is_on() || only_passes_on(record.name())) return nullptr;
-  for (const c10::IValue& input : record.inputs_) {
-    if (input.isTensor()) note(input.toTensor(), false);
-    if (input.isTensorList())
-      for (const c10::IValue& item : input.toListRef()) note(item.toTensor(), false);
-  }
+  if (event_log::follows_ops && hooks::is_outermost_in_forward(record)) log(record);
+  if (!joins_running && tracer::is_on() && !only_passes_on(record.name()))
+    for_each_input(record, [](const at::Tensor& tensor) { note(tensor, false); });
   return nullptr;
 }
 
-template <class Tensors>
+template <class Tensors, proofs::Proof kProof>
 struct Join {
   static inline at::Tensor (*real)(Tensors, int64_t);
 
   static at::Tensor call(Tensors tensors, int64_t dimension) {
+    proofs::note(kProof);
     if (tracer::is_on() && !joins_running && tensors.size() >= kFewestJoined)
       for (const at::Tensor& tensor : tensors) note(tensor, true);
     struct Running {
@@ -58,8 +77,8 @@ struct Join {
 }  // namespace
 
 void install() {
-  using Cat = Join<const at::ITensorListRef&>;
-  using Stack = Join<at::TensorList>;
+  using Cat = Join<const at::ITensorListRef&, proofs::kCat>;
+  using Stack = Join<at::TensorList, proofs::kStack>;
   elf::redirect("_ZN2at4_ops3cat4callERKN3c108IListRefINS_6TensorEEEl", Cat::call, Cat::real);
   elf::redirect("_ZN2at4_ops5stack4callEN3c108ArrayRefINS_6TensorEEEl", Stack::call, Stack::real);
   const auto release = [] { switching.unlock(); };

@@ -15,6 +15,7 @@
 #include "trace/event_log.h"
 #include "trace/listener.h"
 #include "trace/lock.h"
+#include "trace/proofs.h"
 #include "trace/reads.h"
 #include "trace/saved_only.h"
 
@@ -37,7 +38,7 @@ struct TracingAllocator final : c10::Allocator {
   }
 
   [[gnu::hot]] c10::DataPtr allocate(size_t size) override {
-    if (!tracer::is_on()) return inner->allocate(size);
+    if (!tracer::is_on()) return proofs::note(proofs::kAllocator), inner->allocate(size);
     c10::DataPtr data = allocate_or_report(size);
     if (data.get() && data.get() == data.get_context() &&
         data.compare_exchange_deleter(inner_deleter, release))
@@ -127,7 +128,9 @@ void set_callback(at::CallbackHandle& handle, bool enabled, at::RecordFunctionCa
 uint64_t (*real_next_sequence_number)();
 [[gnu::hot]] uint64_t next_sequence_number() {
   const uint64_t sequence = real_next_sequence_number();
-  if (tracer::is_on() && !tracer::defer_node(sequence))
+  if (!tracer::is_on())
+    proofs::note(proofs::kNodes);
+  else if (!tracer::defer_node(sequence))
     tracer::node_created(node_key(at::RecordFunction::currentThreadId(), sequence),
                          current_activity());
   return sequence;
@@ -136,6 +139,7 @@ uint64_t (*real_next_sequence_number)();
 void (*real_save)(SavedVariable*, const at::Tensor&, bool, bool);
 void save(SavedVariable* self, const at::Tensor& tensor, bool is_output, bool inplace_on_view) {
   real_save(self, tensor, is_output, inplace_on_view);
+  proofs::note(proofs::kSaves);
   if (!event_log::is_on() || !self->data_.defined()) return;
   const c10::TensorImpl& kept = *self->data_.impl_;
   // A Python Function saves after its forward has run, so only its outputs know their node.
@@ -166,6 +170,7 @@ void on_backward_error(void* engine, const std::shared_ptr<GraphTask>& task, con
 // torch.UntypedStorage(n), and so copy.deepcopy(), ask for the default allocator by name.
 c10::Allocator* (*real_default_allocator)();
 c10::Allocator* default_allocator() {
+  proofs::note(proofs::kDefaultAllocator);
   c10::Allocator* allocator = real_default_allocator();
   return allocator == TracingAllocator::inner ? tracing_allocator : allocator;
 }
@@ -180,6 +185,7 @@ void give_back(void* context) {
   real_give_back(context);
 }
 c10::DataPtr lend(void* address, std::function<void(void*)> deleter, c10::Device device) {
+  proofs::note(proofs::kLending);
   c10::DataPtr data = real_lend(address, std::move(deleter), device);
   if (tracer::is_on() && data.compare_exchange_deleter(real_give_back, give_back))
     tracer::allocated(data.get_context(), 0, kCpu, current_activity());
@@ -189,13 +195,16 @@ c10::DataPtr lend(void* address, std::function<void(void*)> deleter, c10::Device
 // So is a mapped file, which is what a DataLoader's batch in shared memory is.
 decltype(mmap)* real_map;
 decltype(munmap)* real_unmap;
+std::atomic<bool> was_mapped{false};
 void* map(void* hint, size_t size, int protection, int flags, int file, off_t offset) noexcept {
   void* address = real_map(hint, size, protection, flags, file, offset);
+  was_mapped = true;
   if (file >= 0 && address != MAP_FAILED && tracer::is_on())
     tracer::allocated(address, 0, kCpu, current_activity());
   return address;
 }
 int unmap(void* address, size_t size) noexcept {
+  if (was_mapped) proofs::note(proofs::kMapping);
   tracer::freed(address);
   return real_unmap(address, size);
 }
@@ -204,15 +213,16 @@ using elf::redirect;
 
 }  // namespace
 
-bool install() {
+void install() {
   if (!TracingAllocator::inner) {
     tracer::install();
     TracingAllocator::inner = c10::GetCPUAllocator();
     TracingAllocator::inner_deleter = TracingAllocator::inner->raw_deleter();
     c10::SetCPUAllocator(tracing_allocator);
     redirect("_ZN3c1022GetDefaultCPUAllocatorEv", default_allocator, real_default_allocator);
-    redirect("_ZN5torch8autograd6Engine19thread_on_exceptionERK*", on_backward_error,
-             real_on_backward_error);
+    if (redirect("_ZN5torch8autograd6Engine19thread_on_exceptionERK*", on_backward_error,
+                 real_on_backward_error))
+      proofs::note(proofs::kBackwardErrors);
     is_lent(nullptr);
     redirect("_ZN3c1029InefficientStdFunctionContext11makeDataPtrEPvSt8functionIFvS1_EENS_6DeviceE",
              lend, real_lend);
@@ -222,8 +232,13 @@ bool install() {
     }
     reads::install();
   }
-  return redirect("_ZN2at15sequence_number17get_and_incrementEv", next_sequence_number,
-                  real_next_sequence_number);
+  // Each time, for the extensions of torch that have been loaded since.
+  redirect("_ZN2at15sequence_number17get_and_incrementEv", next_sequence_number,
+           real_next_sequence_number);
+}
+
+void hook_saves() {
+  redirect("_ZN5torch8autograd13SavedVariableC1ERKN2at6TensorEbb", save, real_save);
 }
 
 bool is_lent(void (*deleter)(void*)) {
@@ -244,10 +259,16 @@ void follow_ops(bool enabled) {
 void follow_backward(bool enabled) {
   static at::CallbackHandle handle = 0;
   saved_only.clear();
-  if (enabled) redirect("_ZN5torch8autograd13SavedVariableC1ERKN2at6TensorEbb", save, real_save);
+  if (enabled) hook_saves();
   set_callback(handle, enabled,
                at::RecordFunctionCallback(on_backward_node_start, on_backward_node_end)
                    .scopes({at::RecordScope::BACKWARD_FUNCTION}));
+}
+
+bool is_outermost_in_forward(const at::RecordFunction& record) {
+  const OpenOps& open = open_ops;
+  return open.count && open.ops[open.count - 1].record == &record &&
+         !torch::autograd::get_current_node();
 }
 
 [[gnu::hot]] tracer::Activity current_activity() {

@@ -6,18 +6,26 @@
 
 #include "trace/tracer.h"
 
+namespace at {
+struct RecordFunction;
+}
+
 namespace torch::autograd {
 struct ReadyQueue;
 }
 
 namespace graphtrace::hooks {
 
-// Safe to repeat. Returns whether this torch lets us see nodes being made.
-bool install();
+// Safe to repeat. proofs.h tells which hooks work.
+void install();
+void hook_saves();
 
 // RecordFunction callbacks: around ops for deep tracing, around backward nodes for the event log.
 void follow_ops(bool enabled);
 void follow_backward(bool enabled);
+
+// Needs follow_ops(), from before the caller's own callback was added.
+bool is_outermost_in_forward(const at::RecordFunction& record);
 
 tracer::Activity current_activity();
 

@@ -8,6 +8,7 @@
 #include <atomic>
 
 #include "trace/elf.h"
+#include "trace/proofs.h"
 
 namespace graphtrace::endings {
 namespace {
@@ -82,10 +83,12 @@ int set_action(int number, const struct sigaction* action, struct sigaction* bef
 
 void install(Handlers chosen) {
   handlers = chosen;
-  elf::redirect_calls("_exit", reinterpret_cast<void*>(exit_now),
-                      reinterpret_cast<void**>(&real_exit), elf::Callers::kPython);
-  elf::redirect_calls("sigaction", reinterpret_cast<void*>(set_action),
-                      reinterpret_cast<void**>(&real_sigaction), elf::Callers::kPython);
+  if (elf::redirect_calls("_exit", reinterpret_cast<void*>(exit_now),
+                          reinterpret_cast<void**>(&real_exit), elf::Callers::kPython))
+    proofs::note(proofs::kExit);
+  if (elf::redirect_calls("sigaction", reinterpret_cast<void*>(set_action),
+                          reinterpret_cast<void**>(&real_sigaction), elf::Callers::kPython))
+    proofs::note(proofs::kSignalActions);
 }
 
 void cover_sigterm() {

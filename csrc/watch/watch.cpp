@@ -324,7 +324,7 @@ void begin_anew_after_fork() {
               .is_forked = true});
 }
 
-void install() {
+void install_once() {
   listener::on_alarm = on_alarm;
   listener::on_step = on_step;
   frames::install(on_frame_exit);
@@ -337,11 +337,13 @@ void install() {
 
 }  // namespace
 
+void install() { [[maybe_unused]] static const bool installed = (install_once(), true); }
+
 void attach(links::Link link) {
   const bool is_first = links::all().empty();
   links::add(std::move(link));
   facts::refresh_identity();
-  [[maybe_unused]] static const bool installed = (install(), true);
+  install();
   if (is_first) {
     state = new State;
     facts::Facts known = facts::get();

@@ -9,6 +9,9 @@
 
 namespace graphtrace::watch {
 
+// Patches CPython. It does nothing more until a supervisor is attached.
+void install();
+
 void attach(links::Link link);
 
 // `listener(address, news)` is called on the agent's thread.

@@ -16,5 +16,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     earlier = open_snapshot(arguments.earlier)
-    output.write_report(open_snapshot(arguments.later).diff(earlier, arguments.ignore), arguments)
+    output.write_result(open_snapshot(arguments.later).diff(earlier, arguments.ignore), arguments)
     return 0

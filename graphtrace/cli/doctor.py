@@ -23,6 +23,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _checks() -> Iterator[tuple[str, object]]:
+    from graphtrace.runtime import hooks
     from graphtrace.runtime.native import build, loader, target
 
     yield "graphtrace", __version__
@@ -40,8 +41,14 @@ def _checks() -> Iterator[tuple[str, object]]:
         yield "CUDA", "no headers, so no allocating lines: pip install triton, or set CUDA_HOME"
     if not library.exists():
         yield "compiler", build.compiler()
-        yield "headers", build.python_headers()[0]
+        yield "headers", f"{build.python_headers()[0]} and {current.torch_include()}"
         yield "extension", "not built yet: that happens on first use, or with `graphtrace build`"
         return
     yield "extension", library
-    yield "node hook", "works" if loader.extension().install() else "missing: nodes have no lines"
+    native = loader.extension()
+    native.install()
+    native.hook_python()
+    for hook in hooks.ALL:
+        state = "works" if hook.call else "is in place"
+        yield "hook", f"{hook.name} {state if hooks.works(hook) else 'is missing'}: {hook.gives}"
+    hooks.install()

@@ -3,11 +3,11 @@ import os
 import sys
 
 from graphtrace import __version__
-from graphtrace.cli import build, diff, doctor, dump, profile, report, run
+from graphtrace.cli import build, diff, doctor, dump, fit, profile, report, run
 from graphtrace.errors import GraphtraceError
 from graphtrace.reports.style import printable
 
-VERBS = (run, profile, report, diff, dump, build, doctor)
+VERBS = (run, profile, fit, report, diff, dump, build, doctor)
 
 
 def main() -> int:

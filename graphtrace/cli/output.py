@@ -4,14 +4,20 @@ import argparse
 import json
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
+from graphtrace.model import units
 from graphtrace.reports.style import wants_colour
 
-if TYPE_CHECKING:
-    from graphtrace.reports.report import Report
-
 FORMATS = ("text", "json", "html")
+
+
+class Result(Protocol):
+    def render(self, colour: bool = False) -> str: ...
+
+    def to_dict(self) -> dict[str, Any]: ...
+
+    def to_html(self) -> str: ...
 
 
 def add_arguments(parser: argparse.ArgumentParser, formats: tuple[str, ...] = FORMATS) -> None:
@@ -31,17 +37,21 @@ def add_ignore_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def write_report(report: "Report", arguments: argparse.Namespace) -> None:
-    from graphtrace.reports import text
+def size(text: str) -> int:
+    try:
+        return units.parse_size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
-    if arguments.format == "text":
-        content = text.render(report, not arguments.output and wants_colour(sys.stdout))
-    else:
-        content = (
-            json.dumps(report.to_dict(), indent=1)
-            if arguments.format == "json"
-            else report.to_html()
-        )
+
+def formatted(result: Result, form: str, colour: bool) -> str:
+    if form == "text":
+        return result.render(colour)
+    return json.dumps(result.to_dict(), indent=1) if form == "json" else result.to_html()
+
+
+def write_result(result: Result, arguments: argparse.Namespace) -> None:
+    content = formatted(result, arguments.format, not arguments.output and wants_colour(sys.stdout))
     write(f"{content}\n".encode(errors="backslashreplace"), arguments.output)
 
 

@@ -1,5 +1,4 @@
 import argparse
-import json
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,7 +16,10 @@ HELP = "run a script, and explain its highest peak and how to lower it"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--step", type=int, metavar="N", help="only this step, counting from 1")
-    parser.add_argument("--format", choices=("text", "json", "patch"), default="text")
+    parser.add_argument("--format", choices=(*output.FORMATS, "patch"), default="text")
+    parser.add_argument(
+        "--memory", type=output.size, metavar="SIZE", help="checkpoint only enough to reach this"
+    )
     parser.add_argument(
         "-o",
         "--output",
@@ -39,11 +41,7 @@ def main(arguments: argparse.Namespace) -> int:
         if arguments.format == "patch":
             output.write(profile.patch.encode(errors="surrogateescape"), path)
             return
-        content = (
-            profile.render(not path and wants_colour(stderr))
-            if arguments.format == "text"
-            else json.dumps(profile.to_dict(), indent=1)
-        )
+        content = output.formatted(profile, arguments.format, not path and wants_colour(stderr))
         if path:
             output.write(f"{content}\n".encode(errors="backslashreplace"), path)
         else:
@@ -53,7 +51,7 @@ def main(arguments: argparse.Namespace) -> int:
         from graphtrace.profiling import ScriptProfiler
 
         try:
-            profilers.append(ScriptProfiler(arguments.step, show))
+            profilers.append(ScriptProfiler(arguments.step, show, arguments.memory))
         except GraphtraceError as error:
             failures.append(error)
 

@@ -40,7 +40,7 @@ def main(arguments: argparse.Namespace) -> int:
 
         output.write(patch.render(report, Path.cwd()).encode(errors="surrogateescape"), target)
     else:
-        output.write_report(report, arguments)
+        output.write_result(report, arguments)
     return 0
 
 

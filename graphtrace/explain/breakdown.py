@@ -31,15 +31,18 @@ def by_line(sites: Sites, sizes: Array, sources: Sources, most: int = MOST_ROWS)
 
 
 def by_module(sites: Sites, sizes: Array) -> list[ModuleTotal]:
-    totals: Counter[str] = Counter()
+    totals, kinds = Counter[str](), dict[str, str]()
     for site in np.flatnonzero(sizes).tolist():
         if module := sites.module(site):
             totals[module] += int(sizes[site])
+            kinds[module] = kinds[LAYER_NUMBER.sub("*", module)] = sites.module_class(site) or ""
     if len(totals) > MOST_ROWS:
         layers, totals = totals, Counter()
         for module, size in layers.items():
             totals[LAYER_NUMBER.sub("*", module)] += size
-    return [ModuleTotal(module, size) for module, size in totals.most_common(MOST_ROWS)]
+    return [
+        ModuleTotal(module, size, kinds[module]) for module, size in totals.most_common(MOST_ROWS)
+    ]
 
 
 def site_sizes(heap: Heap) -> Array:

@@ -23,10 +23,9 @@ ALARM_COST_IF_IN_DOUBT = 1 << 30
 def judge(evidence: Evidence) -> Reason:
     if evidence.keeper == Keeper.SCRATCH:
         return Reason.SCRATCH
-    if evidence.keeper in (Keeper.MAPPED_FILE, Keeper.MADE_IN_ADVANCE):
-        return _judge_pages(evidence)
-    if evidence.keeper in (Keeper.NATIVE, Keeper.NATIVE_CACHE):
-        return _judge_native(evidence)
+    if by_size := BY_SIZE_ALONE.get(evidence.keeper):
+        has_grown = evidence.readings[-1].cost > evidence.readings[0].cost
+        return by_size(evidence) if has_grown else Reason.NO_GROWTH
     graphs, data = evidence.graphs, evidence.data
     grown = [each.births for each in (graphs, data) if each and _has_grown(evidence, each)]
     if not grown:
@@ -111,8 +110,6 @@ def _has_stopped(evidence: Evidence, births: Births) -> bool:
 
 
 def _judge_pages(evidence: Evidence) -> Reason:
-    if evidence.readings[-1].cost <= evidence.readings[0].cost:
-        return Reason.NO_GROWTH
     if evidence.keeper == Keeper.MAPPED_FILE:
         return Reason.FILE_PAGES
     return Reason.STOPPED if _is_level(evidence) else Reason.FILLS_BUFFER
@@ -132,6 +129,13 @@ def _judge_native(evidence: Evidence) -> Reason:
     is_even = early <= 3 * late <= 9 * early and rises >= FEWEST_PASSES_IF_LARGE
     is_leak = is_even and now.cost >= SMALLEST_NATIVE_LEAK and evidence.keeper == Keeper.NATIVE
     return Reason.NATIVE_LEAK if is_leak and evidence.fate != Fate.GONE else Reason.NATIVE_GROWTH
+
+
+# These have no items that were added, and no source that uses them.
+BY_SIZE_ALONE = {
+    **dict.fromkeys((Keeper.MAPPED_FILE, Keeper.MADE_IN_ADVANCE), _judge_pages),
+    **dict.fromkeys((Keeper.NATIVE, Keeper.NATIVE_CACHE), _judge_native),
+}
 
 
 def _judge_cycles(evidence: Evidence, births: Births) -> Reason:

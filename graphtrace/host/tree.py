@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from graphtrace.host import causes
 from graphtrace.host.causes import Causes
-from graphtrace.model.host import Cause, Figures, Host, HostProcess, HostSample, Resident
+from graphtrace.model.host import Cause, Figures, Host, HostProcess, Resident
+from graphtrace.model.series import Point, Series
 
-MOST_POINTS, MOST_CAPTURES, MOST_PROCESSES, MOST_PATHS = 128, 16, 200, 4
+MOST_CAPTURES, MOST_PROCESSES, MOST_PATHS = 16, 200, 4
 NEARLY_FULLEST = 0.97  # of two such moments the later says more
 SECONDS_TO_START, SECONDS_OF_SILENCE, SECONDS_BETWEEN_SAMPLES = 3.0, 1.0, 0.1
 
@@ -97,8 +98,7 @@ class TreeMemory:
         self._reading = TreeReading(0, {})
         self._fullest: list[State] = []
         self._highest, self._time, self._step = 0, 0.0, 0
-        self._timeline: list[HostSample] = []
-        self._seconds_a_point = self._sampled_at = 0.0
+        self._timeline, self._sampled_at = Series(), 0.0
 
     def member(self, pid: int, time: float) -> Member:
         return self._members.setdefault(pid, Member(pid, time))
@@ -154,25 +154,13 @@ class TreeMemory:
         self._highest = max(self._highest, total)
         if total >= NEARLY_FULLEST * self._highest:
             self._fullest, self._time = states, time
-        self._plot(HostSample(time, self._step, total))
-
-    def _plot(self, sample: HostSample) -> None:
-        """Each point is the highest of its stretch, and the stretches double."""
-        points = self._timeline
-        if len(points) > 1 and sample.time < points[-2].time + self._seconds_a_point:
-            points[-1] = sample._replace(bytes=max(sample.bytes, points[-1].bytes))
-        elif not points or sample.time >= points[-1].time:
-            points.append(sample)
-        if len(points) > MOST_POINTS:
-            pairs = zip(points[1::2], points[2::2], strict=True)
-            points[1:] = [b._replace(bytes=max(a.bytes, b.bytes)) for a, b in pairs]
-            self._seconds_a_point = (points[-1].time - points[0].time) / len(points)
+        self._timeline.add(Point(time, self._step, total))
 
     def section(self) -> Host | None:
         if not (states := self._fullest):
             return None
         total = sum(sum(each.share) for each in states)
-        found = Host(self._time, total, 0, [], [], list(self._timeline))
+        found = Host(self._time, total, 0, [], [], list(self._timeline.points))
         now, growth, paths = Causes(), Causes(), defaultdict[Cause, list[str]](list)
         # Between captures, or in a sample that is partly stale, this may come out below zero.
         copied = sum(each.share.anonymous - each.own for each in states)

@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from graphtrace.model.records import Row
+from graphtrace.model.series import Point
 
 HOST = "host"  # stands where a device does, for memory that is no tensor's
 
@@ -58,12 +59,6 @@ class Figures:
     has_run_onednn_ops: bool = False
 
 
-class HostSample(NamedTuple):
-    time: float
-    step: int
-    bytes: int
-
-
 @dataclass(eq=False)
 class Share(Row):
     cause: Cause
@@ -89,7 +84,7 @@ class Host(Row):
     growth: int
     causes: list[Share]
     processes: list[HostProcess]
-    timeline: list[HostSample] = field(default_factory=list)
+    timeline: list[Point] = field(default_factory=list)
     trimmable: int = 0  # freed, and more than the steps use again
     caches: list[Cache] = field(default_factory=list)
     was_killed: bool = False

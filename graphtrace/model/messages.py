@@ -94,6 +94,7 @@ class Facts:
     step: int = 0
     live: int = 0
     live_on_cpu: int = 0
+    reserved: int = 0  # by CUDA's allocator
     resident: Resident = Resident()
     floor: int = 0  # the least that was live since the last status
     clock: int = 0

@@ -58,6 +58,7 @@ class Part(Row):
 class Tensors(Spot):
     """Blocks of one line, op, module, shape and dtype. `count` and `bytes` are for one step."""
 
+    module_class: str | None = None
     op: str | None
     shape: list[int] | None
     dtype: str | None
@@ -84,6 +85,27 @@ class Saving(Place):
     message: str
     count: int = 1
     is_in_patch: bool = False
+
+
+class Trade(StrEnum):
+    CHECKPOINT = "checkpoint"
+    PRECISION = "precision"
+    OPTIMIZER = "optimizer"
+    CHUNKED_LOSS = "chunked_loss"
+    ATTENTION = "attention"
+
+
+@dataclass(eq=False)
+class Remedy(Row):
+    kind: Trade
+    peak_bytes: int  # with this change alone
+    change: str
+    cost: str
+    code: str
+    count: int = 0  # of checkpointed blocks
+    changes_results: bool = False
+    setting: str = ""  # a trainer's, which does the same
+    peak_bytes_by_count: list[int] = field(default_factory=list)
 
 
 def peak_order(device: str, size: int) -> tuple[bool, int]:

@@ -47,6 +47,7 @@ class LineTotal(Place):
 class ModuleTotal(Row):
     module: str
     bytes: int
+    kind: str = ""  # its class
 
 
 def location(file: str, line: int) -> str:

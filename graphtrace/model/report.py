@@ -6,9 +6,10 @@ from typing import Generic, NamedTuple, TypeVar
 
 from graphtrace.model.finding import FindingRecord
 from graphtrace.model.host import Host
-from graphtrace.model.peak import Part, Peak, Tensors
+from graphtrace.model.peak import Part, Peak, Remedy, Tensors
 from graphtrace.model.places import LineTotal, ModuleTotal, Place
 from graphtrace.model.records import Row
+from graphtrace.model.series import Point
 
 AnyFinding = TypeVar("AnyFinding", bound=FindingRecord)
 
@@ -83,6 +84,9 @@ class OutOfMemory(Row):
     largest: list[Tensors] = field(default_factory=list)
     earlier_peak: int = 0
     shape_changes: list[ShapeChange] = field(default_factory=list)
+    remedies: list[Remedy] = field(default_factory=list)  # with what each needs at this line
+    fit_command: str = ""
+    expandable_would_help: bool | None = None  # None where that was not asked
 
 
 @dataclass(eq=False)
@@ -119,7 +123,10 @@ class Summary:
     live_bytes: dict[str, int] = field(default_factory=dict)
     by_line: list[LineTotal] = field(default_factory=list)
     by_module: list[ModuleTotal] = field(default_factory=list)
+    by_category: list[Part] = field(default_factory=list)
     timeline: list[Sample] = field(default_factory=list)
+    reserved: list[Point] = field(default_factory=list)  # by CUDA's allocator
+    limit: int = 0  # on that
     notes: list[str] = field(default_factory=list)
     unwatched: list[str] = field(default_factory=list)
     peak: Peak | None = None

@@ -1,5 +1,7 @@
 """Numbers as people read them."""
 
+import re
+
 
 def size(count: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
@@ -19,3 +21,11 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * length:
             return counted(round(seconds / length), unit)
     return counted(round(seconds), "second")
+
+
+def parse_size(text: str) -> int:
+    """GB, as a card's maker writes it, is GiB."""
+    found = re.fullmatch(r"(\d+\.?\d*|\.\d+) *(?:([KMGT])I?)?B?", text.strip().upper())
+    if not found or not (count := int(float(found[1]) * 1024 ** " KMGT".index(found[2] or " "))):
+        raise ValueError(f"{text!r} is not a size such as 24GiB or 512MiB")
+    return count

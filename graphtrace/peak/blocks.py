@@ -1,6 +1,8 @@
 """The life of a block, and the stretch of a run that it is in. Times are positions in the log."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from graphtrace.model.peak import Category
 from graphtrace.source.edits import ClearSooner, Drop
@@ -32,7 +34,7 @@ class Block:
     size: int
     device: str
     site: int = -1
-    has_node: bool = False
+    node: int = 0  # that its op made, or in backward the one that was running
     born: int = -1
     step: int = -1
     died: int = NEVER
@@ -40,6 +42,29 @@ class Block:
     pin: str = ""
     save: Save | None = None  # the latest
     ways: Ways = frozenset()
+    only_saved_at: int = NEVER  # from then on, it would be gone if nothing had saved it
+    shape: tuple[int, ...] | None = None  # known for an optimizer's state
+
+
+class Input(NamedTuple):
+    block: Block
+    used: int
+    shape: int
+    dtype: int
+
+
+@dataclass(slots=True, eq=False)
+class Op:
+    """An outermost op, outside backward."""
+
+    name: int
+    at: int
+    inputs: list[Input] = field(default_factory=list)
+    made: list[Block] = field(default_factory=list)
+    saves: list[tuple[Block, int]] = field(default_factory=list)  # with the node
+
+    def nodes(self) -> set[int]:
+        return {*(each.node for each in self.made), *(node for _, node in self.saves)} - {0}
 
 
 @dataclass(eq=False)
@@ -52,3 +77,9 @@ class Window:
     ran_backward: bool = False
     saves: dict[Block, Save] = field(default_factory=dict)
     ended: list[Block] = field(default_factory=list)  # lived in it, and have died since
+    ops: list[Op] = field(default_factory=list)
+    began: dict[int, int] = field(default_factory=dict)  # when backward started each node
+    ran: dict[int, int] = field(default_factory=dict)  # and when it had run it
+    places: set[Hashable] = field(default_factory=set)  # the user's lines that it ran
+    peaks: dict[str, int] = field(default_factory=dict)
+    blocks: list[Block] = field(default_factory=list)  # all of them, if it is kept as a step

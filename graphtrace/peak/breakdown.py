@@ -19,7 +19,7 @@ from graphtrace.snapshots.peaks import is_loading
 from graphtrace.snapshots.schema import Array, Flag, Kind
 from graphtrace.snapshots.sites import Sites, own_frame
 
-MOST_PINS = 4
+MOST_PINS, MOST_SORTED = 4, 50_000
 GATHERING = ("all_gather", "unshard", "alloc_storage")
 
 
@@ -122,6 +122,16 @@ def usages_in(diagnosis: Diagnosis, device: str, dead: Array) -> Iterator[Usage]
             is_old = bool(buffers.step[row] < step or is_dead[row])
             facts = map(bool, (in_graph[row], is_old, is_repeated[row], is_dead[row]))
             yield Usage(int(buffers.size[row]), int(buffers.site[row]), pin, role, *facts)
+
+
+def by_category(diagnosis: Diagnosis) -> list[Part]:
+    """Of all that is live. Nothing for a heap whose buffers would take seconds to sort."""
+    heap = diagnosis.heap
+    if len(heap.buffers.size) > MOST_SORTED:
+        return []
+    devices, dead = heap.bytes_by_device(heap.row[heap.buffers.vertex]), np.zeros(0, int)
+    usages = (each for device in devices for each in usages_in(diagnosis, device, dead))
+    return [each for each in parts_of(usages, heap.sites) if each.bytes]
 
 
 def _roles(heap: Heap) -> list[tuple[Category, Array]]:

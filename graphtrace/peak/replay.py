@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from graphtrace.model.peak import Category
-from graphtrace.peak.blocks import Block, Cause, Save, Window
+from graphtrace.peak.blocks import Block, Cause, Input, Op, Save, Window
 from graphtrace.peak.outlook import Outlook
 from graphtrace.snapshots.decode import device_name
 from graphtrace.snapshots.heap import Heap
@@ -15,6 +15,8 @@ from graphtrace.source.edits import ClearSooner
 LONGEST_WINDOW = 400_000  # events
 COLUMNS = ("kind", "address", "size", "device", "site", "lines", "node", "shape", "dtype")
 ALLOCATED, FREED, SAVED = map(int, (Event.ALLOCATED, Event.FREED, Event.SAVED))
+OP, INPUT = int(Event.OP), int(Event.INPUT)
+NEARLY_HIGHEST = 0.99  # of two such steps the later is the more usual
 
 
 @dataclass
@@ -26,6 +28,7 @@ class Device:
     peak_at: int = -1
     peak_site: int = -1
     window: Window | None = None  # that the peak is in
+    training: Window | None = None  # the highest that ran backward
     outlook: Outlook = field(default_factory=Outlook)
 
 
@@ -39,6 +42,8 @@ class Replay:
         self.last_step_of_site: dict[int, int] = {}
         self.has_new_gradients = self.ran_backward = False
         self._is_in_node = self._has_just_run_node = False  # with nothing allocated since
+        self._op: Op | None = None
+        self._node_began = 0
         self._savers: dict[int, list[Save]] = {}
         buffers = before.buffers
         columns = (buffers.address, buffers.size, buffers.device)
@@ -50,7 +55,7 @@ class Replay:
     def forget_peaks(self) -> None:
         """So that only what comes from now on is explained."""
         for device in self.devices.values():
-            device.peak = -1
+            device.peak, device.training = -1, None
             device.outlook.forget_moments()
             self._settle(device)
 
@@ -61,10 +66,16 @@ class Replay:
         ):
             self.position += 1
             if kind == ALLOCATED:
-                block = Block(size, device_name(device), site, node > 0, self.position)
+                block = Block(size, device_name(device), site, node, self.position)
                 self._allocate(address, block)
             elif kind == FREED:
                 self._free(address)
+            elif kind == OP:
+                self._op = Op(shape, self.position)
+                self.window.ops.append(self._op)
+            elif kind == INPUT:
+                if self._op and address in live:
+                    self._op.inputs.append(Input(live[address], size, shape, dtype))
             elif kind != SAVED:
                 self._note(kind, live.get(address), lines, node)
             elif address in live:
@@ -93,12 +104,17 @@ class Replay:
         self.live[address], device = block, self.devices[block.device]
         block.step = self.last_step_of_site[block.site] = self.window.step
         device.live += block.size
+        if self._op:
+            self._op.made.append(block)
         device.is_rising, device.last, self._has_just_run_node = True, block, False
 
     def _settle(self, device: Device) -> None:
         """Before anything that lowers memory."""
         device.is_rising = False
         device.outlook.note(self.place, device.live)
+        self.window.places.add(self.place)
+        if name := device.last and device.last.device:
+            self.window.peaks[name] = max(self.window.peaks.get(name, 0), device.live)
         if device.live > device.peak:
             device.peak, device.window = device.live, self.window
             device.peak_at = max(device.last.born if device.last else -1, self.window.start)
@@ -139,6 +155,8 @@ class Replay:
         elif block.save:  # a graph that is never run would otherwise stay here
             self._forget(block.save)
         block.save = save
+        if self._op:
+            self._op.saves.append((block, node))
         save.nodes.add(node)
         if lines not in save.lines:
             save.lines |= {lines}
@@ -149,9 +167,10 @@ class Replay:
             case Event.STEP:
                 self._begin_window(self.window.step + 1)
             case Event.RUNNING:
-                self._is_in_node = True
+                self._is_in_node, self._op, self._node_began = True, None, self.position
             case Event.RAN:
                 self._is_in_node = False
+                self.window.began[node], self.window.ran[node] = self._node_began, self.position
                 self.window.ran_backward = self.ran_backward = self._has_just_run_node = True
                 self.needed.update([lines] if node else [])  # AccumulateGrad has no lines
                 for save in self._savers.pop(node, ()):
@@ -163,6 +182,7 @@ class Replay:
                     self.needed.update(*(save.lines for save in waiting))
             case Event.ONLY_SAVED if block and block.save:
                 self._settle_all()
+                block.only_saved_at = self.position
                 self.devices[block.device].outlook.add_way(block, frozenset(block.save.lines))
             case Event.GRADIENT | Event.GRADIENT_READ if block:
                 block.role = Category.GRADIENTS
@@ -170,5 +190,16 @@ class Replay:
                 self.needed.update(c for way in block.ways for c in way if type(c) is ClearSooner)
 
     def _begin_window(self, step: int) -> None:
-        self._settle_all()
+        self.close_window()
         self.window.end, self.window = self.position, Window(step, self.position)
+        self._op = None
+
+    def close_window(self) -> None:
+        """Keeps it as the training step of each device where it is nearly the highest."""
+        self._settle_all()
+        window = self.window
+        for name, peak in window.peaks.items() if window.ran_backward else ():
+            known = self.devices[name].training
+            if not known or peak >= NEARLY_HIGHEST * known.peaks[name]:
+                self.devices[name].training = window
+                window.blocks = [*window.ended, *self.live.values()]

@@ -53,6 +53,8 @@ class Names:
         addresses = diagnosis.heap.buffers.address.tolist()
         for row, role, pin in named_buffers(diagnosis):
             if block := replay.live.get(addresses[row]):
+                if role == Category.OPTIMIZER_STATE:
+                    block.shape = diagnosis.heap.shape_in(row)
                 block.role = role or block.role
                 block.pin = pin if is_near_peak else block.pin or pin
                 if role and block.site >= 0:
@@ -165,6 +167,6 @@ def _usage(block: Block, tables: BlockTables, replay: Replay) -> Usage:
         # An op allocates its result a moment before its node saves it.
         is_saved=bool(save and tables.peak_at < save.released),
         is_old=block.step < step,
-        is_repeated=block.has_node or replay.last_step_of_site.get(block.site, -1) > block.step,
+        is_repeated=block.node > 0 or replay.last_step_of_site.get(block.site, -1) > block.step,
         is_dead=bool(dead),
     )

@@ -51,6 +51,7 @@ class BlockTables:
         saver, shape = save and sites.origin(save.site), sites.strings[save.shape] if save else "?"
         return Tensors(
             **vars(spot_at(sites, site, self.sources)),
+            module_class=sites.module_class(site) if site >= 0 else None,
             op=sites.op(block.site) if block.site >= 0 else None,
             shape=None if shape == "?" else [int(n) for n in shape.split(",") if n],
             dtype=sites.strings[save.dtype] if save else None,

@@ -3,17 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-import numpy as np
-
 from graphtrace.model import units
 from graphtrace.model.peak import Change, Saving, Tensors
 from graphtrace.peak.blocks import NEVER, Block
+from graphtrace.peak.levels import Changes, Levels, gone_from
 from graphtrace.peak.tables import BlockTables
 
 SMALLEST_WASTE = 0.02  # of the peak
 FEWEST_REPEATS = 4
 RANDOM_OPS = ("dropout", "rand", "bernoulli", "normal", "uniform")
-Changes = list[tuple[int, int]]  # at a position, to the bytes that are live
 
 
 class Waste:
@@ -28,7 +26,7 @@ class Waste:
 
     def _rebuilt(self) -> Iterable[Saving]:
         # With the previous step's, which may still be there at the peak.
-        plain = (block for block in self._saves if not block.has_node and block.born >= 0)
+        plain = (block for block in self._saves if not block.node and block.born >= 0)
         for row, blocks in self._tables.grouped(plain):
             is_random = any(word in (row.op or "") + row.code for word in RANDOM_OPS)
             if row.count < FEWEST_REPEATS or is_random or row.library:
@@ -42,7 +40,10 @@ class Waste:
                 f"{portion}. It needs no gradient, so if it is the same on each pass, build it "
                 "once, before the loop."
             )
-            changes = [(-1, each), *(c for block in blocks for c in _gone_from(block, block.born))]
+            changes: Changes = [
+                (-1, each),
+                *(c for block in blocks for c in gone_from(block, block.born)),
+            ]
             yield self._saving(Change.REBUILT, row, row.bytes - each, changes, message)
 
     def _slices(self) -> Iterable[Saving]:
@@ -56,7 +57,7 @@ class Waste:
                 change
                 for block in blocks
                 for save in [self._saves[block]]
-                for change in _gone_from(block, save.at + 1, save.used)
+                for change in gone_from(block, save.at + 1, save.used)
             ]
             yield self._saving(Change.SLICE, row, row.bytes, changes, message)
 
@@ -67,7 +68,7 @@ class Waste:
             f"It is the largest part of a graph that saves {units.size(size)} and is never "
             "backpropagated in this step. If no backward() follows, use torch.no_grad()."
         )
-        changes = [c for block in unused for c in _gone_from(block, self._saves[block].at + 2)]
+        changes = [c for block in unused for c in gone_from(block, self._saves[block].at + 2)]
         for row, _ in self._by_line(unused)[:1]:
             yield self._saving(Change.UNUSED_GRAPH, row, size, changes, message)
 
@@ -82,14 +83,5 @@ class Waste:
         return sorted((each[0] for each in lines.values()), key=lambda each: -each[0].bytes)
 
     def _saving(self, kind: Change, row: Tensors, size: int, changes: Changes, text: str) -> Saving:
-        window = self._tables.window
-        changes = changes + [c for b in self._blocks for c in ((b.born, b.size), (b.died, -b.size))]
-        times, sizes = np.array(changes).T
-        times, index = np.unique(np.maximum(times, window.start), return_inverse=True)
-        peak = int(np.cumsum(np.bincount(index, sizes))[times <= window.end].max())
+        peak = Levels(self._blocks, self._tables.window).peak(changes)
         return Saving(row.file, row.line, row.code, kind, size, peak, text, row.count)
-
-
-def _gone_from(block: Block, position: int, left: int = 0) -> Changes:
-    size = block.size - left
-    return [(position, -size), (block.died, size)] if position < block.died else []

@@ -1,13 +1,15 @@
 """The sentences and rows for a peak, and for an out-of-memory error."""
 
 from graphtrace.model import units
-from graphtrace.model.peak import Category, Part, Peak, Spot, Stage, Tensors
+from graphtrace.model.peak import Category, Part, Peak, Remedy, Saving, Spot, Stage, Tensors
 from graphtrace.model.places import Place, location
 from graphtrace.model.report import Caught, OutOfMemory, Shortage
 from graphtrace.reports.style import Page
 from graphtrace.reports.wording import listed
 
 LABELS = {Category.PARAMETERS: "weights", Category.LEFTOVERS: "leftovers from earlier"}
+AT_FAILURE = "Changes that trade something, and roughly what this line would then need"
+IN_PROFILE = "Changes that trade something, and the peak after each"
 MOST_PINS, SMALL_SHARE = 3, 0.05
 
 
@@ -33,13 +35,26 @@ def highest(peak: Peak) -> str:
     return f"Peak: {size}, {when(peak.stage, peak.step)}, at {spot(peak)}."
 
 
+def label(category: Category) -> str:
+    return LABELS.get(category, category.replace("_", " "))
+
+
+def saving(found: Saving) -> str:
+    size = units.size(found.peak_bytes)
+    if not found.is_in_patch:
+        return f"{found.message} This step's peak would be about {size}."
+    return f"{found.message} " + (
+        f"The peak falls to {size}." if found.bytes else "This helps with the next."
+    )
+
+
 def part_rows(parts: list[Part]) -> list[list[str]]:
     total = max(sum(part.bytes for part in parts), 1)
     return [
         [
             units.size(part.bytes),
             f"{part.bytes / total:.0%}",
-            LABELS.get(part.category, part.category.replace("_", " ")),
+            label(part.category),
             ", ".join(
                 [p.path for p in part.pins if p.bytes > SMALL_SHARE * part.bytes][:MOST_PINS]
             ),
@@ -82,6 +97,10 @@ def card(facts: OutOfMemory) -> str:
 
 
 def verdict(facts: OutOfMemory) -> str:
+    return f"Verdict: {cause(facts)}"
+
+
+def cause(facts: OutOfMemory) -> str:
     names, size = listed(facts.paths or ["a holder"]), units.size(facts.blamed_bytes)
     sizes = {part.category: units.size(part.bytes) for part in facts.parts}
     match facts.verdict:
@@ -105,7 +124,7 @@ def verdict(facts: OutOfMemory) -> str:
             text = f"outside torch. Another process or library has {size} of the card."
         case Shortage.STEP:
             text = "no leak, but one step that is too big." + _earlier_steps(facts)
-    return f"Verdict: {text}"
+    return text
 
 
 def _earlier_steps(facts: OutOfMemory) -> str:
@@ -142,6 +161,11 @@ def fixes(facts: OutOfMemory) -> list[str]:
                 f"Free at least {lacking}: use an optimizer with less state, train fewer weights, "
                 "keep them in bfloat16, or shard them with FSDP."
             ]
+        case Shortage.FRAGMENTATION if facts.expandable_would_help is False:
+            own = [
+                "Expandable segments would not help, since the gaps are smaller than their pages. "
+                "Make what lasts before what is temporary, or move it to the CPU."
+            ]
         case Shortage.FRAGMENTATION:
             own = ["Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."]
         case Shortage.OUTSIDE:
@@ -151,16 +175,34 @@ def fixes(facts: OutOfMemory) -> list[str]:
         case Shortage.STEP:
             share = facts.lacking / max(facts.blamed_bytes, 1)
             by = f" ({share:.0%} of what it has made so far)" * (share >= 0.01)
-            own = [
-                f"The step needs at least {lacking} less{by}. Try a smaller batch, activation "
-                "checkpointing or mixed precision."
-            ]
+            others = "one of the changes below" if facts.remedies else "mixed precision"
+            own = [f"The step needs at least {lacking} less{by}. Try a smaller batch, or {others}."]
     return own + facts.settings
 
 
 def caught(errors: Caught) -> str:
     count = units.counted(errors.count, "out-of-memory error")
     return f"The job caught {count}." + " The largest:" * bool(errors.largest)
+
+
+def next_command(facts: OutOfMemory) -> str:
+    if not facts.fit_command:
+        return ""
+    return (
+        f"For the largest batch that fits, run `{facts.fit_command}` with the script's other "
+        "arguments: {n} goes where the batch size does."
+    )
+
+
+def write_remedies(page: Page, title: str, remedies: list[Remedy]) -> None:
+    if remedies:
+        page.gap()
+        page.line((title, "title"))
+    for each in remedies:
+        page.table([[units.size(each.peak_bytes).rjust(8), each.change]])
+        page.paragraph(each.cost, indent=12)
+        for line in (each.setting or each.code).splitlines():
+            page.line(" " * 14, (line, "good"))
 
 
 def write_out_of_memory(page: Page, facts: OutOfMemory) -> None:
@@ -172,6 +214,8 @@ def write_out_of_memory(page: Page, facts: OutOfMemory) -> None:
     page.paragraph(verdict(facts))
     for fix in fixes(facts):
         page.paragraph(f"Fix: {fix}", style="good")
+    page.paragraph(next_command(facts))
+    write_remedies(page, AT_FAILURE, facts.remedies)
     if facts.largest:
         page.gap()
         page.line(("Largest tensors at that moment", "title"))

@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphtrace.model import units
-from graphtrace.model.peak import Saving
+from graphtrace.model.peak import Remedy, Saving
 from graphtrace.model.places import location
 from graphtrace.model.records import to_json
-from graphtrace.model.report import OutOfMemory
+from graphtrace.model.report import OutOfMemory, Sample
 from graphtrace.model.table import Table
 from graphtrace.peak.summary import PeakRecord
 from graphtrace.peak.tables import fold_layers, layers_together, totals
-from graphtrace.reports import peaks, wording
+from graphtrace.reports import charts, peaks, wording
 from graphtrace.reports.finding import Finding
+from graphtrace.reports.html import render_page
 from graphtrace.reports.style import Page
 
 MOST_ROWS = 6
@@ -25,13 +26,15 @@ TOTALS = ("categories", "saved_by_line", "saved_by_module", "saved_by_op", "verd
 class Profile(PeakRecord):
     """docs/profile.md describes the fields."""
 
+    remedies: list[Remedy]
     growing: list[Finding] | None  # None where no two steps were compared
     is_whole_run: bool
     out_of_memory: OutOfMemory | None
+    timeline: list[Sample]
     notes: list[str]
 
     def __post_init__(self) -> None:
-        for name in ("parts", "saved", "temporaries", "savings", "waste"):
+        for name in ("parts", "saved", "temporaries", "savings", "waste", "remedies"):
             setattr(self, name, Table(getattr(self, name)))
 
     @property
@@ -95,6 +98,7 @@ class Profile(PeakRecord):
             how = "`graphtrace profile --format patch`" if self.is_whole_run else "`profile.patch`"
             size = units.size(self.patched_peak_bytes)
             page.paragraph(f"{how} gives a patch that lowers the peak to {size}.", 0, "good")
+        peaks.write_remedies(page, peaks.IN_PROFILE, self.remedies)
         saved, by_module = layers_together(self.saved), fold_layers(self.saved_by_module)
         _table(page, "Saved for backward in one step", list(map(peaks.tensor_row, saved)))
         _table(page, "By module", [[*_size(row), row["module"] or "(none)"] for row in by_module])
@@ -125,12 +129,29 @@ class Profile(PeakRecord):
     def _saving(self, page: Page, saving: Saving) -> None:
         page.gap()
         page.line("  ", (location(saving.file, saving.line), "name"), "  ", saving.code)
-        size = units.size(saving.peak_bytes)
-        if not saving.is_in_patch:
-            after = f"This step's peak would be about {size}."
-        else:
-            after = f"The peak falls to {size}." if saving.bytes else "This helps with the next."
-        page.paragraph(f"{saving.message} {after}", indent=4)
+        page.paragraph(peaks.saving(saving), indent=4)
+
+    def to_html(self) -> str:
+        """One page that needs no network."""
+        size = f"{units.size(self.peak_bytes)} on {self.device}"
+        whose = (
+            f"run is {size}, {peaks.when(self.stage, self.step)}"
+            if self.is_whole_run
+            else f"step is {size}"
+        )
+        verdict = f"The peak of the {whose}."
+        if self.patch:
+            verdict += f" A patch lowers it to {units.size(self.patched_peak_bytes)}."
+        peak = charts.Mark("peak", self.step, self.peak_bytes)
+        drawn = charts.of_peak(self.parts, [*self.saved, *self.temporaries], self.timeline, peak)
+        tables = [
+            ("Saved for backward in one step", layers_together(self.saved)),
+            ("Temporaries at the peak", layers_together(self.temporaries)),
+        ]
+        is_bad = bool(self.out_of_memory or self.growing)
+        return render_page(
+            "profile.html", verdict, is_bad, drawn, self.notes, profile=self, tables=tables
+        )
 
     __str__ = __repr__ = render
 

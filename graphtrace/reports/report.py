@@ -41,12 +41,12 @@ class Report(ReportRecord[Finding]):
 
     def to_html(self) -> str:
         """One page that needs no network."""
-        return html.render_page(self)
+        return html.render_report(self)
 
-    def __str__(self) -> str:
-        return text.render(self)
+    def render(self, colour: bool = False) -> str:
+        return text.render(self, colour)
 
-    __repr__ = __str__
+    __str__ = __repr__ = render
 
     def _repr_html_(self) -> str:
         return html.render_fragment(self)

@@ -28,8 +28,11 @@ def say(message: str) -> None:
 
 
 def show_progress(message: str) -> None:
-    """On a terminal, the next line replaces it. Elsewhere it is a line of its own."""
-    if not forward and os.isatty(2):
-        write(f"graphtrace: {message}\r")
-    else:
-        say(message)
+    """One line, which the next message replaces. A log has no use for that, and gets nothing."""
+    if os.isatty(2):
+        write(f"graphtrace: {message}\x1b[K\r")
+
+
+def end_progress() -> None:
+    if os.isatty(2):
+        write("\x1b[K")

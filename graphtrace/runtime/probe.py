@@ -4,10 +4,10 @@ import inspect
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import CodeType, FrameType
+from types import FrameType
 
 from graphtrace.model.authors import Author
-from graphtrace.runtime.native.loader import author_rules, extension
+from graphtrace.runtime.native.loader import extension
 from graphtrace.snapshots.wire import Message
 from graphtrace.source.edits import ClearSooner, Drop
 from graphtrace.source.program import Program
@@ -34,12 +34,11 @@ class Probe:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._lines: dict[tuple[str, str, int], Line] = {}
-        self._is_users: dict[str, bool] = {}
         self._large_walks: dict[Drop, tuple[int, int]] = {}  # a value's id, and how many
 
     def lines(self, frame: FrameType | None) -> Iterator[tuple[FrameType, Line]]:
         while frame:
-            if self._is_own_code(code := frame.f_code):
+            if extension().author_of((code := frame.f_code).co_filename) == Author.USER:
                 key = code.co_filename, code.co_name, frame.f_lineno or 0
                 if key not in self._lines:
                     file, is_main = self._program[key[0]], frame.f_globals.get("__name__")
@@ -47,13 +46,6 @@ class Probe:
                     self._lines[key] = Line(drops, file.autograd.clearing_after(*key[1:]))
                 yield frame, self._lines[key]
             frame = frame.f_back
-
-    def _is_own_code(self, code: CodeType) -> bool:
-        file = code.co_filename
-        if file not in self._is_users:
-            authors = (author for prefix, author in author_rules() if file.startswith(prefix))
-            self._is_users[file] = next(authors, Author.USER) == Author.USER
-        return self._is_users[file]
 
     def look(self, lines: list[tuple[FrameType, Line]]) -> Sighting:
         native = extension()

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from graphtrace.runtime import cuda
+from graphtrace.runtime import cuda, hooks
 from graphtrace.runtime.native.loader import extension
 from graphtrace.runtime.output import say
 
@@ -50,8 +50,8 @@ def start(deep: bool = False) -> None:
 
     with _state.lock:
         if not _state.depths:
-            if not native.install():
-                say("this torch build hides its autograd nodes' lines")
+            for note in hooks.install():
+                say(note)
             _state.marked_by_hand, _state.step = False, _disable_dynamo(_mark_step)
             hook = native.optimizer_hook(_hook_as_dynamo_sees_it)
             _state.optimizer_hook = register_optimizer_step_post_hook(hook)

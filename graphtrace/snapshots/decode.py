@@ -86,7 +86,8 @@ def read_heap(message: Message, texts: Texts, notes: list[str]) -> Heap:
     numbers = message.column("inputs.number").tolist()
     cells = {f: f"In[{n}]" for f, n in zip(message.texts("inputs.file"), numbers, strict=True)}
     texts.cell_names |= cells
-    sites = read_sites(message, Names(read_module_paths(message), cells))
+    modules = read_module_paths(message)
+    sites = read_sites(message, Names(modules, cells))
     moment = Moment(
         time=message.number("time"),
         step=message.number("step") or None,
@@ -127,6 +128,7 @@ def read_heap(message: Message, texts: Texts, notes: list[str]) -> Heap:
         sites.rows,
         moment,
         sources,
+        module_paths=modules,
     )
     if "host_sizes.items" in message:
         vertices = message.table("host_vertices")

@@ -17,7 +17,7 @@ from graphtrace.snapshots.decode import device_name, read_resident
 from graphtrace.snapshots.wire import Message
 
 NUMBERS = ["time", "step", "live", "live_on_cpu", "floor", "clock", "backward_passes"]
-NUMBERS += ["modules", "inherited_clock", "is_forked", "has_heap", "oldest_run"]
+NUMBERS += ["reserved", "modules", "inherited_clock", "is_forked", "has_heap", "oldest_run"]
 
 
 def read_facts(message: Message) -> Facts:

@@ -1,5 +1,6 @@
 """One capture: the ownership graph, its tags, and the circumstances."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -70,6 +71,8 @@ class Heap:
     moment: Moment
     sources: Sources
     host: HostTables | None = None
+    # By a module's address and its type's. A file has none.
+    module_paths: Mapping[tuple[int, int], str] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.vertices.kind)
@@ -128,6 +131,24 @@ class Heap:
     def shape_of(self, tensor_row: int) -> tuple[int, ...] | None:
         text = self.strings[self.tensors.shape[tensor_row]]
         return None if text == "?" else tuple(int(size) for size in text.split(",") if size)
+
+    @cached_property
+    def tensor_of(self) -> Array:
+        """By buffer row: the row of the view that uses most of it, or -1.
+
+        Of equal views it is the one with the most dimensions.
+        """
+        tensors, found = self.tensors, np.full(len(self.buffers.size), -1)
+        shapes, index = np.unique(tensors.shape, return_inverse=True)
+        ranks = np.array([self.strings[each].count(",") for each in shapes.tolist()], int)[index]
+        order = np.lexsort((ranks, tensors.used))
+        order = order[tensors.buffer[order] >= 0]
+        found[self.row[tensors.buffer[order]]] = order
+        return found
+
+    def shape_in(self, buffer_row: int) -> tuple[int, ...] | None:
+        tensor = self.tensor_of.item(buffer_row)
+        return self.shape_of(tensor) if tensor >= 0 else None
 
     def buffer_rows(self, vertices: Array) -> Array:
         return np.asarray(self.row[vertices[self.size[vertices] > 0]])

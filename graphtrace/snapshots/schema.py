@@ -62,6 +62,8 @@ class Event(IntEnum):
     STEP = 7
     PRINTED = 8  # a tensor
     RUNNING = 9  # a node starts, as RAN is its end
+    OP = 10  # an outermost one starts, outside backward. `shape` is its name.
+    INPUT = 11  # one of that op's tensors
 
 
 @dataclass

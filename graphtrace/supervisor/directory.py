@@ -16,6 +16,7 @@ from graphtrace.model.peak import Peak
 from graphtrace.model.places import LineTotal
 from graphtrace.model.records import from_json, to_json
 from graphtrace.model.report import Sample
+from graphtrace.model.series import Point
 from graphtrace.reports import report as report_format
 from graphtrace.reports.report import Report
 from graphtrace.snapshots.file import check_version
@@ -50,6 +51,8 @@ class ProcessStatus:
     live_bytes_by_phase: dict[str, dict[str, int]] = field(default_factory=dict)
     by_line: list[LineTotal] = field(default_factory=list)
     timeline: list[Sample] = field(default_factory=list)
+    reserved: list[Point] = field(default_factory=list)
+    limit: int = 0
     name: str = ""
     is_helper: bool = False  # such as a DataLoader's worker, which is no rank of its own
     supervisor: str = ""

@@ -1,18 +1,19 @@
 """One report for all the processes of a run."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from graphtrace.errors import FileFormatError, GraphtraceError
 from graphtrace.host import tree
-from graphtrace.model import units
+from graphtrace.model import peak, units
 from graphtrace.model.finding import size_order
 from graphtrace.model.peak import peak_order
 from graphtrace.model.places import LineTotal, ModuleTotal
 from graphtrace.model.report import Caught, Process
 from graphtrace.model.table import Table
+from graphtrace.peak.breakdown import MOST_PINS
 from graphtrace.reports.finding import Finding
 from graphtrace.reports.report import LISTS, Report
 from graphtrace.reports.wording import listed
@@ -72,7 +73,7 @@ def merged(parts: list[Part], notes: list[str]) -> Report:
     leaking = {each.fingerprint for each in whole.leaks}
     whole.growing = Table(each for each in whole.growing if each.fingerprint not in leaking)
 
-    live, modules = Counter[str](), Counter[str]()
+    live, modules = Counter[str](), Counter[tuple[str, str]]()
     lines: dict[tuple[str, int, str], LineTotal] = {}
     for status, report in parts:
         if (shortage := report.out_of_memory) and not whole.out_of_memory:
@@ -85,7 +86,7 @@ def merged(parts: list[Part], notes: list[str]) -> Report:
         whole.notes += [note for note in report.notes if note not in whole.notes]
         whole.more_holders = max(whole.more_holders, report.more_holders)
         whole.ignored = max(whole.ignored, report.ignored)
-        modules.update({each.module: each.bytes for each in report.by_module})
+        modules.update({(each.module, each.kind): each.bytes for each in report.by_module})
         # The status is newer than the last capture, unless that was the closing one.
         newest = report if status.finished and report.live_bytes else status
         live.update(newest.live_bytes)
@@ -102,15 +103,32 @@ def merged(parts: list[Part], notes: list[str]) -> Report:
         whole.caught = Caught(sum(each.count for each in caught), largest)
     whole.live_bytes = dict(live)
     whole.by_line = sorted(lines.values(), key=lambda line: -line.bytes)
-    whole.by_module = [ModuleTotal(*each) for each in modules.most_common()]
+    whole.by_module = [
+        ModuleTotal(name, size, kind) for (name, kind), size in modules.most_common()
+    ]
+    whole.by_category = _added_up([part.report.by_category for part in parts])
     if parts:
-        whole.timeline = parts[0].status.timeline
+        first = parts[0].status
+        whole.timeline, whole.reserved, whole.limit = first.timeline, first.reserved, first.limit
         whole.measured = _span([part.status for part in parts])
     return whole
 
 
 def measured(steps: int, seconds: float) -> str:
     return units.counted(steps, "step") if steps else units.duration(max(seconds, 1))
+
+
+def _added_up(lists: list[list[peak.Part]]) -> list[peak.Part]:
+    sizes, pins = Counter[peak.Category](), defaultdict[peak.Category, Counter[str]](Counter)
+    for part in (part for each in lists for part in each):
+        sizes[part.category] += part.bytes
+        pins[part.category].update({pin.path: pin.bytes for pin in part.pins})
+    return [
+        peak.Part(
+            category, size, [peak.Pin(*each) for each in pins[category].most_common(MOST_PINS)]
+        )
+        for category, size in sizes.items()
+    ]
 
 
 def _has_worked(part: Part) -> bool:

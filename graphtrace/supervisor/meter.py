@@ -16,6 +16,7 @@ COPY_NAME = "graphtrace-copy"
 SHORTEST_WAIT, LONGEST_WAIT = 0.2, 30.0
 # A reading walks page tables. After the first seconds of that, it takes this share of one core.
 FREE_SECONDS, SHARE_OF_A_CORE = 1.0, 0.01
+SHARE_FOR_NEWCOMERS = 0.1  # or a worker could come and go unseen
 MOST_UNREAD = 1000
 
 
@@ -31,21 +32,28 @@ class Meter:
             yield self._unread.popleft()
 
     def _run(self) -> None:
+        known, read_at, cost = set[int](), 0.0, 0.0
         while True:
-            before = time.thread_time()
-            if reading := self._read():
+            before, members = time.thread_time(), self._members()
+            own = {pid for pid, stat in members.items() if stat.name != COPY_NAME}
+            share = SHARE_OF_A_CORE if own <= known else SHARE_FOR_NEWCOMERS
+            is_free = before < FREE_SECONDS
+            is_due = is_free or time.monotonic() - read_at >= min(cost / share, LONGEST_WAIT)
+            looking = time.thread_time() - before
+            if is_due and (reading := self._read(members) or self._read(self._members())):
                 self._unread.append(reading)
-            used = time.thread_time()
-            wait = (used - before) / SHARE_OF_A_CORE if used > FREE_SECONDS else 0
-            time.sleep(min(max(wait, SHORTEST_WAIT), LONGEST_WAIT))
+                known = own
+            if is_due:
+                read_at, cost = time.monotonic(), time.thread_time() - before
+            time.sleep(max(SHORTEST_WAIT, 0 if is_free else looking / SHARE_OF_A_CORE))
 
     def _members(self) -> dict[int, processes.Stat]:
         found = ((pid, processes.stat(pid)) for pid in self._family.living() if pid != os.getpid())
         return {pid: stat for pid, stat in found if stat and not stat.is_dead}
 
-    def _read(self) -> TreeReading | None:
+    def _read(self, members: dict[int, processes.Stat]) -> TreeReading | None:
         """None if a fork or an exit came in between, since that moves every share."""
-        now, members = time.time(), self._members()
+        now = time.time()
         pages = {pid: its for pid in members if (its := machine.pages(pid))}
         if pages.keys() != members.keys() or self._members().keys() != members.keys():
             return None

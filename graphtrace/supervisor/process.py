@@ -20,10 +20,12 @@ from graphtrace.model.host import HOST
 from graphtrace.model.messages import Ending, Facts, Occasion, Orders
 from graphtrace.model.peak import Peak, peak_order
 from graphtrace.model.report import Caught, OutOfMemory, ReportRecord, Sample
+from graphtrace.model.series import Point, Series
 from graphtrace.model.verdict import Reason, Status
-from graphtrace.peak import shortage
-from graphtrace.peak.scene import Shapes, input_shapes
+from graphtrace.peak.breakdown import by_category
 from graphtrace.reports.report import Report
+from graphtrace.shortage import inquiry
+from graphtrace.shortage.scene import Shapes, input_shapes
 from graphtrace.snapshots import decode
 from graphtrace.snapshots.heap import Heap
 from graphtrace.snapshots.peaks import read_peak
@@ -72,6 +74,7 @@ class Watched:
         self._at_failure: View | None = None
         self._at_largest_failures: list[View] = []  # two, since the largest may be the fatal one
         self._shapes: Shapes = {}
+        self._reserved = Series()
         self.status = ProcessStatus(
             *(0, 1, socket.gethostname(), pid, "", "", processes.pid_namespace()),
             started=first.time,
@@ -104,6 +107,10 @@ class Watched:
         status.time, status.step, self.member.name = facts.time, facts.step, status.label
         status.captures, status.seconds_capturing = facts.pauses.count, facts.pauses.seconds
         status.longest_pause = facts.pauses.longest
+        if facts.reserved:
+            self._reserved.add(Point(facts.time, facts.step, facts.reserved))
+            status.reserved = self._reserved.points
+        status.limit = sum(each.limit for each in facts.rooms.values()) or status.limit
         if facts.fault:
             self.gap = f"tracing turned itself off after an internal error: {facts.fault}"
         if "sites.serial" in opening:
@@ -175,7 +182,7 @@ class Watched:
         # Memory goes with a function's locals, and the report is about the job while it ran.
         if self._fullest and self._fullest.live > 2 * view.live and facts.occasion != Occasion.DUMP:
             return None
-        self._fullest = view
+        self._fullest, view.report.by_category = view, by_category(now)
         return heap
 
     def _note_failure(self, now: Diagnosis, facts: Facts, view: View, tracks: list[Track]) -> None:
@@ -185,7 +192,7 @@ class Watched:
         ):
             self._shapes |= input_shapes(now) if len(self._shapes) < MOST_SHAPES else {}
         elif failure.count != (self._at_failure or view).failure:
-            view.shortage = shortage.explain(now, facts, shortage.Past(tracks, self._shapes))
+            view.shortage = inquiry.explain(now, facts, inquiry.Past(tracks, self._shapes))
             view.failure, self._at_failure = failure.count, view
             self._at_largest_failures.append(view)
             self._at_largest_failures.sort(key=lambda e: -e.shortage.requested if e.shortage else 0)

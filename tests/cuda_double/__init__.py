@@ -34,7 +34,8 @@ def card(mebibytes: int) -> dict[str, str]:
 def _preloaded() -> dict[str, str]:
     """torch opens NVML by its name, which leads to the same library."""
     folders = [str(library().parent), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
-    return {"LD_PRELOAD": str(library()), "LD_LIBRARY_PATH": os.pathsep.join(folders)}
+    paths = {"LD_PRELOAD": str(library()), "LD_LIBRARY_PATH": os.pathsep.join(folders)}
+    return paths | {"TORCH_DISABLE_NATIVE_JIT": "1"}  # the double cannot compile Triton kernels
 
 
 @functools.cache

@@ -232,11 +232,15 @@ def test_applying_the_advice_ends_the_leak(case):
 
 def test_every_rule_that_has_a_fix_has_a_case():
     untested = {rule.__name__ for rule in advice.RULES} - {case.rule for case in CASES}
-    without_fix = {"parameters", "graph_in_use", "tensors_in_use"}
+    without_fix = {"parameters", "graph_in_use", "tensors_in_use", "made_in_advance"}
     assert untested - without_fix == {
         "notebook_results",  # test_notebooks.py has these two
         "last_error",
         "computed_with_gradients_on",  # below
+        "open_figures",  # test_host.py has these four
+        "mapped_file",
+        "copied_by_workers",
+        "native_memory",
     }
 
 

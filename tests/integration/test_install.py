@@ -43,7 +43,7 @@ def test_a_wheel_builds_once_for_eight_processes_after_a_killed_builder(tmp_path
         )
 
     with start() as killed:
-        next(line for line in killed.stderr if "compiling" in line)
+        next(line for line in killed.stderr if "building" in line)
         os.killpg(killed.pid, signal.SIGKILL)
     outputs = [process.communicate(timeout=900) for process in [start() for _ in range(8)]]
     assert [stdout for stdout, _ in outputs] == ["36\n"] * 8, outputs

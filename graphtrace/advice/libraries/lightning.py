@@ -1,6 +1,7 @@
 """lightning.Trainer, under either of its package names."""
 
 from graphtrace.advice.libraries.trouble import Trouble
+from graphtrace.model.peak import Remedy, Trade
 from graphtrace.model.report import Shortage
 
 
@@ -20,3 +21,8 @@ def settings_for(trouble: Trouble) -> list[str]:
             'pass precision="bf16-mixed".'
         ]
     return []
+
+
+def setting_for(remedy: Remedy, files: set[str]) -> str:
+    is_lightning = any("lightning/" in each and "/strategies/" in each for each in files)
+    return 'Trainer(precision="bf16-mixed")' * (is_lightning and remedy.kind == Trade.PRECISION)

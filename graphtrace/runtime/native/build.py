@@ -15,10 +15,11 @@ from pathlib import Path
 
 from graphtrace.errors import BuildError
 from graphtrace.runtime.native.target import Target, source_dir
-from graphtrace.runtime.output import say, show_progress
+from graphtrace.runtime.output import end_progress, say, show_progress
+from graphtrace.supervisor import machine
 
 LONGEST_WAIT_SECONDS = 600
-MOST_JOBS = 8  # each compiler takes over a gigabyte
+MOST_JOBS, BYTES_FOR_EACH_JOB = 8, 1536 << 20
 PROGRESS = re.compile(r"\[(\d+)/(\d+)\]")
 
 
@@ -28,6 +29,7 @@ def ensure_built(target: Target) -> Path:
         return library
     compiler()
     python_headers()
+    target.torch_include()
     try:
         library.parent.mkdir(parents=True, exist_ok=True)
         with _turn_to_build(library):
@@ -73,6 +75,7 @@ def configure_command(target: Target, folder: Path) -> list[str]:
         "PYTHON_EXECUTABLE": sys.executable,
         "PYTHON_INCLUDE": ";".join(python_headers()),
         "TORCH_DIR": target.torch_dir,
+        "TORCH_INCLUDE": target.torch_include(),
         "TORCH_CXX11_ABI": int(target.cxx11_abi),
         "CUDA_INCLUDE": ";".join(map(str, target.cuda_include)),
     }
@@ -100,14 +103,20 @@ def _turn_to_build(library: Path) -> Iterator[None]:
         yield
 
 
+def compilers_at_once() -> int:
+    """A container sees all of its machine's cores, and may have little of its memory."""
+    free = machine.free_bytes(os.getpid())
+    affordable = MOST_JOBS if free is None else free // BYTES_FOR_EACH_JOB
+    return max(min(MOST_JOBS, len(os.sched_getaffinity(0)), affordable), 1)
+
+
 def _build(target: Target, library: Path) -> None:
     say(f"building the extension for torch {target.torch_version}; this happens once")
     started = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="graphtrace-build-") as folder:
         configure = configure_command(target, Path(folder))
-        jobs = min(MOST_JOBS, len(os.sched_getaffinity(0)))
         _run(configure)
-        _run([configure[0], "--build", folder, "--parallel", str(jobs)])
+        _run([configure[0], "--build", folder, "--parallel", str(compilers_at_once())])
         handle, partial = tempfile.mkstemp(dir=library.parent, suffix=".partial")
         os.close(handle)
         shutil.copy(Path(folder, library.name), partial)
@@ -134,6 +143,12 @@ def _run(command: list[str]) -> None:
                 show_progress(f"compiling {progress[1]}/{progress[2]}")
             else:
                 output.append(line[:400].rstrip())
+    end_progress()
+    if any("Killed" in line for line in output):
+        raise BuildError(
+            "the compiler was killed, most likely for lack of memory: it needs about 1.5 GiB. Run "
+            "`graphtrace build` before the job starts, or where there is more"
+        )
     if process.returncode:
         errors = [line for line in output if "error" in line.lower()][:10]
         raise BuildError(

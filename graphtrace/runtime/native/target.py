@@ -12,6 +12,7 @@ from graphtrace.errors import BuildError
 
 PYTHONS = ((3, 11), (3, 14))
 TORCHES = ((2, 11), (2, 16))
+NEEDED_HEADERS = ("torch/csrc/autograd/generated/Functions.h", "pybind11/pybind11.h")
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,18 @@ class Target:
     cxx11_abi: bool
     cuda_include: tuple[Path, ...]
     key: str
+
+    def torch_include(self) -> Path:
+        """conda keeps torch's headers, and pybind11's, under its environment's prefix."""
+        folders = [self.torch_dir / "include", Path(sys.prefix, "include")]
+        folders.append(Path(sys.base_prefix, "include"))  # under a venv on top of it
+        for folder in folders:
+            if all((folder / each).exists() for each in NEEDED_HEADERS):
+                return folder
+        raise BuildError(
+            f"torch's C++ headers, with pybind11's, are in neither {folders[0]} nor {folders[1]}: "
+            "reinstall torch, or with conda, install pybind11"
+        )
 
     def cached_library(self) -> Path:
         """A build with the CUDA hooks serves even where their headers are gone."""
@@ -86,6 +99,7 @@ def _cuda_include(site_packages: Path) -> tuple[Path, ...]:
     folders = [
         *sorted(site_packages.glob("nvidia/cu*/include")),
         site_packages / "triton/backends/nvidia/include",
+        *sorted(Path(sys.base_prefix).glob("targets/*/include")),  # conda's
         Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include"),
     ]
     found = [

@@ -1,5 +1,9 @@
 """What a capture shows of a failed allocation: dead variables, pinned segments, large tensors."""
 
+import math
+import os
+import re
+import shlex
 from collections import Counter, defaultdict
 from functools import cached_property
 from typing import NamedTuple
@@ -14,6 +18,7 @@ from graphtrace.model.messages import Failure, Segment
 from graphtrace.model.paths import Link
 from graphtrace.model.peak import Tensors
 from graphtrace.model.places import Frame
+from graphtrace.peak.allocator import LARGEST_SMALL, SMALL_SEGMENT, Allocator, Exhausted
 from graphtrace.peak.breakdown import named_buffers
 from graphtrace.peak.tables import layers_together
 from graphtrace.snapshots.peaks import is_loading, spot_at
@@ -22,6 +27,7 @@ from graphtrace.source.edits import Drop
 from graphtrace.source.program import Program
 
 Shapes = dict[str, tuple[int, ...]]  # by path
+BATCH_OPTION = re.compile(r"""["'](--(?:[\w-]*batch(?:[_-]?size)?|bs))["']""")
 MOST_SHAPES, MOST_ROWS = 64, 500
 
 
@@ -99,6 +105,42 @@ class Scene:
                 wasted[pin] += int(buffers.size[row]) * segment.size // segment.allocated
         return [path for path, size in wasted.most_common(4) if 50 * size > wasted.total()]
 
+    def fits_if_expandable(self, segments: list[Segment], limit: int, request: int) -> bool:
+        """With the same blocks and the same gaps, laid end to end in expandable segments."""
+        buffers, allocator = self.heap.buffers, Allocator(math.inf, is_expandable=True)
+        rows = np.flatnonzero(self.on_device)
+        rows = rows[np.argsort(buffers.address[rows])]
+        starts, gaps = buffers.address[rows], []
+        for segment in segments:
+            at, end = segment.address, segment.address + segment.size
+            if segment.in_pool or segment.size <= SMALL_SEGMENT:  # small blocks stay as they are
+                limit -= segment.size * bool(segment.in_pool or segment.allocated)
+                continue
+            for row in rows[np.searchsorted(starts, at) : np.searchsorted(starts, end)].tolist():
+                if (gap := buffers.address.item(row) - at) > LARGEST_SMALL:
+                    gaps.append(allocator.allocate(gap))
+                size = allocator.allocate(buffers.size.item(row)).size
+                at = buffers.address.item(row) + size
+        for each in gaps:
+            allocator.free(each)
+        allocator.limit = limit
+        allocator.empty_cache()
+        try:
+            allocator.allocate(request)
+        except Exhausted:
+            return False
+        return allocator.reserved <= limit
+
+    def fit_command(self) -> str:
+        """From the source, since the job's own arguments may be secrets."""
+        scripts = [each.file for each in self.stack if each.author == Author.USER]
+        if not scripts or self.heap.moment.in_ipython:
+            return ""
+        texts = map(self._texts.of, dict.fromkeys([scripts[-1], *self.heap.moment.files.values()]))
+        option = next((found[1] for each in texts if (found := BATCH_OPTION.search(each))), "")
+        words = ["graphtrace", "fit", os.path.basename(scripts[-1]), *[option] * bool(option)]
+        return f"{shlex.join(words)} {{n}}"
+
     def rebuilt(self, request: int) -> Holding | None:
         """The holder of a tensor that the failing torch.cat was to make anew, and larger."""
         buffers, sites = self.heap.buffers, self.heap.sites
@@ -124,13 +166,9 @@ class Scene:
     def largest(self, lasting: set[int]) -> list[Tensors]:
         """By line, module and shape. `lasting` are the rows of weights, gradients and state."""
         heap, buffers = self.heap, self.heap.buffers
-        # Of a buffer's views, the one that uses most of it, and then the one with most dimensions.
-        ranks = {each: heap.strings[each].count(",") for each in set(heap.tensors.shape.tolist())}
-        by_use = np.lexsort(([ranks[e] for e in heap.tensors.shape.tolist()], heap.tensors.used))
-        tensor_of = dict(zip(heap.tensors.buffer[by_use].tolist(), by_use.tolist(), strict=True))
         alike: dict[tuple[int, int, int], list[int]] = defaultdict(list)
         for row in set(np.flatnonzero(self.on_device).tolist()) - lasting:
-            tensor = tensor_of.get(buffers.vertex.item(row), -1)
+            tensor = heap.tensor_of.item(row)
             shape = heap.tensors.shape.item(tensor) if tensor >= 0 else -1
             alike[buffers.site.item(row), shape, buffers.size.item(row)].append(tensor)
         ranked = sorted(alike.items(), key=lambda each: -each[0][2] * len(each[1]))

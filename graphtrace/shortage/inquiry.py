@@ -17,7 +17,8 @@ from graphtrace.model.places import Place
 from graphtrace.model.report import Card, Deletion, OutOfMemory, ShapeChange, Shortage
 from graphtrace.model.verdict import Reason, Status
 from graphtrace.peak.breakdown import builds_module, named_buffers, parts_of, usages_in
-from graphtrace.peak.scene import Scene, Shapes, input_shapes
+from graphtrace.remedies import at_failure
+from graphtrace.shortage.scene import Scene, Shapes, input_shapes
 from graphtrace.snapshots.peaks import spot_of
 from graphtrace.source.edits import statements_for
 
@@ -137,6 +138,9 @@ class _Inquiry:
             return False
         self.found.paths = self.scene.pinning([e for e in self.segments if not e.in_pool])
         self.found.blamed_bytes = card.fragmented
+        self.found.expandable_would_help = self.scene.fits_if_expandable(
+            self.segments, card.limit, self.failure.size
+        )
         return True
 
     def _has_grown(self, status: Status) -> bool:
@@ -191,6 +195,8 @@ class _Inquiry:
         lasting = {row for row, role, _ in named_buffers(diagnosis) if role}
         found.paths, found.largest = [], self.scene.largest(lasting)[:MOST_TENSORS]
         found.blamed_bytes = self.needed - sum(self.sizes[each] for each in LASTING)
+        found.remedies = at_failure.find(diagnosis, found, self.scene.stack)
+        found.fit_command = self.scene.fit_command()
         # A sample's peak is from before it was taken, and the last may lie in the failing step.
         timeline = diagnosis.heap.moment.timeline
         ends = [b for a, b in zip(timeline, timeline[1:], strict=False) if b.step > a.step]

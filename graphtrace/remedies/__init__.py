@@ -1,0 +1,1 @@
+"""Changes that trade something for memory, each with the peak after it."""

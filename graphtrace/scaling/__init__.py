@@ -1,0 +1,1 @@
+"""How a program's memory grows with one number, and the largest that fits."""

@@ -1,0 +1,1 @@
+"""Why a job ran out of memory, and what to change."""
