@@ -58,7 +58,7 @@ class RemedyScore:
 
 
 def on_the_double() -> Zygote:
-    return Zygote(cuda_double.card(max(CARDS)), PRELOADED)
+    return Zygote(cuda_double.card(2 * max(CARDS)) | {"TORCH_CPP_LOG_LEVEL": "ERROR"}, PRELOADED)
 
 
 def _build(name: str, **changes: Any) -> Any:
@@ -67,6 +67,7 @@ def _build(name: str, **changes: Any) -> Any:
 
 def _record(card: int, name: str, n: int, folder: Path) -> None:
     os.environ["CUDA_DOUBLE_MIB"] = str(card)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     trial.record(folder, 4, False, [str(SCRIPT), name, str(n)])
 
 
@@ -82,12 +83,11 @@ def true_peak(card: int, name: str, n: int) -> int | None:
 
 
 def tracker_peak(name: str, n: int) -> int | None:
-    from torch._subclasses.fake_tensor import FakeTensorMode
+    """It is given the real tensors, since models cannot be moved under fake ones."""
     from torch.distributed._tools.mem_tracker import MemTracker
 
-    with contextlib.suppress(Exception), FakeTensorMode(allow_non_fake_inputs=True):
-        with torch.device("cuda"):
-            model, optimizer, step = _build(name)
+    with contextlib.suppress(RuntimeError):
+        model, optimizer, step = _build(name)
         tracker = MemTracker()
         tracker.track_external(*filter(None, [model, optimizer]))
         with tracker:

@@ -361,6 +361,13 @@ Counters counters() {
   return {step_number, live, peaks::of(kCpu).live, clock, backwards};
 }
 
+int64_t reserved() {
+  Locked locked(tracer_lock);
+  int64_t bytes = 0;
+  for (const peaks::Level& level : peaks::levels) bytes += level.reserved;
+  return bytes;
+}
+
 uint64_t backward_passes() { return backwards.load(std::memory_order_relaxed); }
 
 int64_t take_floor() {

@@ -80,6 +80,7 @@ struct Counters {
   uint64_t clock;  // counts allocations
   uint64_t backward_passes;
 };
+int64_t reserved();  // by CUDA's allocator, on all devices
 Counters counters();
 uint64_t backward_passes();
 

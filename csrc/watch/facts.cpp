@@ -114,6 +114,7 @@ void write(Wire& wire, Occasion occasion) {
   wire.number("inherited_clock", is_forked ? at_start.clock : 0).number("is_forked", is_forked);
   // One word, which is safe to read without the GIL.
   wire.number("modules", reinterpret_cast<PyDictObject*>(loaded_modules)->ma_used);
+  wire.number("reserved", tracer::reserved());
   kernel::write(wire, kernel::resident());
   wire.text("cuda_note", cuda_note).text("fault", tracer::fault);
   wire.texts("identity.variables", identity.variables).text("identity.name", identity.name);

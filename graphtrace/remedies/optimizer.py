@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from graphtrace.advice import remedies
-from graphtrace.model.peak import Category, Remedy
+from graphtrace.model.peak import Remedy
 from graphtrace.peak.blocks import Block
 from graphtrace.peak.levels import lives, without
 from graphtrace.remedies.step import Step
+
+STEP_COUNTER_BYTES = 4
 
 
 def find(step: Step, floor: int) -> Iterator[Remedy]:
@@ -18,31 +20,21 @@ def find(step: Step, floor: int) -> Iterator[Remedy]:
     state = [each for each in own if each.died >= window.end]
     passing = [each for each in own if window.start < each.born and each.died < window.end]
     frames = [frame for block in state + passing for frame in sites.stack(block.site)[:3]]
-    if not any(frame.file.endswith("/torch/optim/adam.py") for frame in frames):
+    if not state or not any(frame.file.endswith("/torch/optim/adam.py") for frame in frames):
         return
-    moments = state[::2] if all(each.size > 8 for each in state) else _large(state)[::2]
+    moments = [each for each in state if each.size > STEP_COUNTER_BYTES][::2]
     start = passing[0].born if passing else window.end - 1
 
-    def one_at_a_time(copies: int) -> int:
-        """The last tensor's temporary is still there while the next are made."""
-        sizes = [0, *(each.size for each in moments)]
-        return max((before + copies * size for before, size in pairwise(sizes)), default=0)
-
+    # One tensor at a time takes two temporaries, while one of the tensor before is still there.
+    sizes = [0, *(each.size for each in moments)]
+    most = max((before + 2 * size for before, size in pairwise(sizes)), default=0)
+    one_at_a_time = without(passing) + lives(start, start + 0.5, most)
     if any(frame.function == "_multi_tensor_adam" for frame in frames):
-        changes = without(passing) + lives(start, start + 0.5, one_at_a_time(2))
-        yield remedies.no_foreach(max(step.levels.peak(changes), floor))
+        yield remedies.no_foreach(max(step.levels.peak(one_at_a_time), floor))
     factored = sum(map(_factored_size, moments))
-    changes = (
-        without(passing + state) + lives(state[0].born, window.end + 1, factored) if state else []
-    )
-    changes += lives(start, start + 0.5, one_at_a_time(1))
+    changes = one_at_a_time + without(state) + lives(state[0].born, window.end + 1, factored)
     saved = sum(each.size for each in state) - factored
     yield remedies.leaner_optimizer(max(step.levels.peak(changes), floor - saved))
-
-
-def _large(state: list[Block]) -> list[Block]:
-    """Less the counters of steps."""
-    return [each for each in state if each.size > 4 and each.role != Category.GRADIENTS]
 
 
 def _factored_size(moment: Block) -> int:

@@ -16,7 +16,7 @@ LOSSES = {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div", "nll_
 LOSSES |= {"binary_cross_entropy_with_logits", "cosine_embedding_loss"}
 WIDENED_ON_CUDA = {"layer_norm", "group_norm", "softmax", "log_softmax", "sum", "pow", "exp", "log"}
 WIDENED_ON_CUDA |= {"norm", "cumsum", "rsqrt", "softplus", "reciprocal", "cosine_similarity"}
-WIDENED_ON_CUDA |= {"logsumexp", "upsample_nearest2d", "upsample_bilinear2d"}
+WIDENED_ON_CUDA |= {"logsumexp", "upsample_nearest2d", "upsample_bilinear2d", "square"}
 READ_IN_PLACE = {"softmax", "log_softmax", "sum"}  # these take a dtype, and need no wide copy
 FOLLOW_THEIR_FIRST = {"layer_norm", "batch_norm", "group_norm", "instance_norm", "rms_norm"}
 UNPREDICTED = {"lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell"}
@@ -112,7 +112,11 @@ class Autocast:
         step, is_low = self._step, False
         owner = {block: op for op, blocks in step.made_in_backward_of.items() for block in blocks}
         for block in step.in_backward:
-            if self._on_cuda and step.sites.op(block.site) == "aten::sum" and block.died < block.born + 4:
+            if (
+                self._on_cuda
+                and step.sites.op(block.site) == "aten::sum"
+                and block.died < block.born + 4
+            ):
                 continue  # a reduction's scratch, which is float32 for any input
             op, ran = owner.get(block), step.ran(block.node)
             is_cast = bool(op and block.size in self._cast_sizes[op] and block.died > ran)

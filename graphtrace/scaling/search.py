@@ -14,7 +14,7 @@ from graphtrace.scaling.budget import LARGEST_N, Budget
 from graphtrace.scaling.trace import Conditions, End, Run, Trace
 
 SIZES, OTHER_SIZES = (2, 3, 4), (32, 64, 96)
-MOST_CHECKS = 6
+MOST_CHECKS, NEARBY = 6, (0.8, 0.9, 0.7)
 CLOSE, TOLERABLE = 0.005, 0.1  # errors of a prediction
 LARGEST_CONTEXT, KERNELS = 1 << 30, 256 << 20  # a GPU loads kernels as it first needs them
 LARGEST_CPU_CHECK = 512 << 20  # over the smallest run, since a larger step takes long
@@ -82,6 +82,11 @@ class Search:
         self._traces[n] = run.trace
         return run.trace
 
+    @property
+    def _is_at_hand(self) -> bool:
+        """The memory that is asked about is no more than this device has."""
+        return (self._memory or 0) <= self._conditions.room + self._conditions.outside
+
     def _budget(self, memory: int | None) -> Budget:
         """Of a card that has `memory` in all, or of the one at hand."""
         seen = self._conditions
@@ -98,7 +103,7 @@ class Search:
 
     def _among_runs(self) -> FitRecord:
         """The device at hand is too small for three runs."""
-        if self._memory and self._memory > self._conditions.room + self._conditions.outside:
+        if not self._is_at_hand:
             raise FitError(
                 f"it runs out of memory here at n = {self._ran_out_at}, and a prediction for a "
                 "larger card needs three sizes that run"
@@ -144,12 +149,12 @@ class Search:
             )
 
     def _largest(self, curve: curves.Curve) -> int:
-        if not curve.is_exact and self._conditions.device != "cpu":
+        if not curve.is_exact and not self._is_at_hand and self._conditions.device != "cpu":
             self._add_margin(MARGIN_OF_MODEL, "n changes how many tensors there are")
-        is_at_hand = (self._memory or 0) <= self._conditions.room + self._conditions.outside
-        below = self._ran_out_at if is_at_hand else LARGEST_N
         budget = self._budget(self._memory)
-        largest = budget.largest(curve, self._unit, below)
+        largest = budget.largest(
+            curve, self._unit, self._ran_out_at if self._is_at_hand else LARGEST_N
+        )
         while largest in self._traces and not budget.reserved(self._traces[largest]):
             largest = budget.largest(curve, self._unit, largest)
         if not largest:
@@ -165,7 +170,7 @@ class Search:
 
     def _checked(self, curve: curves.Curve) -> tuple[curves.Curve, int]:
         """A run that needs more than predicted corrects the curve. One that needs less may not."""
-        below, doubt = LARGEST_N, ""
+        below, doubt, has_moved = LARGEST_N, "", False
         for attempt in range(MOST_CHECKS):
             largest, known = self._largest(curve), max(self._traces)
             n = self._size_to_check(curve, largest, below)
@@ -177,8 +182,12 @@ class Search:
                 below = math.isqrt(n * known) + 1
                 doubt = doubt or f"it failed at n = {n:,} for another reason: {failure.last_words}"
                 continue
+            if not trace and curve.is_exact and not has_moved:
+                self._ran_out_at, has_moved = LARGEST_N, True
+                curve = self._curve_below(n)
+                continue
             if not trace:
-                self._ran_out_at = n - int(0.02 * (attempt + 1) * n)
+                self._ran_out_at = n - int(0.01 * attempt * n)
                 continue
             check = Check(n, curve.peak(n), trace.peak)
             if check.error < -TOLERABLE and below == LARGEST_N:
@@ -188,16 +197,30 @@ class Search:
                 continue
             self._check = check
             if abs(check.error) > CLOSE:
-                curve = curves.through(self._traces)
+                is_first, has_moved = curve.is_exact and not has_moved, True
+                curve = self._curve_below(n) if is_first else curves.through(self._traces)
             elif self._largest(curve) == largest:
                 break
         self._notes += [doubt] * bool(doubt)
         return curve, self._trusted(curve)
 
+    def _curve_below(self, n: int) -> curves.Curve:
+        """Kernels switch with size, so this one goes through runs that are near `n`."""
+        for share in NEARBY[: 3 - (n in self._traces)]:
+            size = max(int(share * n) // self._unit, 1) * self._unit
+            if size not in self._traces:
+                self._try(size)
+        return curves.through(self._traces)
+
     def _trusted(self, curve: curves.Curve) -> int:
         largest, check = self._largest(curve), self._check
         if largest in self._traces:
             return largest
+        if (
+            self._is_at_hand and self._ran_out_at < LARGEST_N
+        ):  # the model has been wrong about this card
+            budget = self._budget(self._memory)
+            return max((n for n, t in self._traces.items() if budget.reserved(t)), default=largest)
         if not check:
             self._notes.append("no larger run could check the prediction here")
         elif abs(check.error) > TOLERABLE:
