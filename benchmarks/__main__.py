@@ -11,12 +11,14 @@ import torch
 
 from benchmarks import (
     commands,
+    host_peers,
     jobs,
     overhead,
     peaks,
     peer_scoring,
     scale,
     scoring,
+    sizes,
     tables,
     whole_jobs,
 )
@@ -25,7 +27,7 @@ from benchmarks.workloads import NEED_REAL_KERNELS, WORKLOADS
 from graphtrace.runtime.native.loader import extension
 from tests import cuda_double
 
-PARTS = ("overhead", "jobs", "scale", "commands", "verdicts", "accuracy")
+PARTS = ("overhead", "jobs", "scale", "commands", "verdicts", "accuracy", "host", "fit")
 SMALL, LARGE = 100_000, 1_000_000
 DOUBLE = "the CUDA test double (torch's allocator, no GPU)"
 
@@ -115,7 +117,8 @@ def main() -> None:
     }
     print(f"On {hardware}: {results['setting']}\n", flush=True)
     options.output.mkdir(parents=True, exist_ok=True)
-    functions = run_overhead, run_jobs, run_scale, run_commands, run_verdicts, run_accuracy
+    functions = [run_overhead, run_jobs, run_scale, run_commands, run_verdicts, run_accuracy]
+    functions += [lambda *_: host_peers.measure(), lambda *_: sizes.measure()]
     runners = dict(zip(PARTS, functions, strict=True))
     for part in options.only or (PARTS if options.device == "cpu" else PARTS[:1]):
         results[part] = runners[part](options, hardware)

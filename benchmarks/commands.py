@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.scale import seconds
+from benchmarks.sizes import SCRIPT
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "train.py"
 RANKS = 1024
@@ -36,6 +37,14 @@ def command_seconds() -> dict[str, float]:
         found["graphtrace profile examples/train.py"] = _python(
             *ours, "profile", EXAMPLE, repeats=1
         )
+        for form in ("text", "html"):
+            found[f"graphtrace report --format {form}"] = _python(
+                *ours, "report", out, "--format", form
+            )
+        found["graphtrace doctor"] = _python(*ours, "doctor", repeats=1)
+        for memory in ("64MiB", "24GiB"):
+            words = "fit", "--memory", memory, SCRIPT, "gpt", "{n}"
+            found[f"graphtrace fit --memory {memory}"] = _python(*ours, *words, repeats=1)
         _copy_to_every_rank(out)
         return found | {f"report on {RANKS:,} ranks": _python(*ours, "report", out, repeats=1)}
 

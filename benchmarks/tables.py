@@ -87,6 +87,46 @@ def accuracy(results: dict[str, dict[str, dict[str, bool | None]]]) -> str:
     return table(["Right", *results], rows)
 
 
+def host(results: dict[str, dict[str, dict[str, float]]]) -> str:
+    rows = [
+        [name, *(f"{each['share']:.0%} in {each['seconds']:.0f} s" for each in tools.values())]
+        for name, tools in results.items()
+    ]
+    return table(["Growth explained", *next(iter(results.values()))], rows)
+
+
+def fit(results: dict[str, list[dict[str, Any]]]) -> str:
+    def worst(errors: list[float | None]) -> str:
+        known = [each for each in errors if each is not None]
+        return f"{max(known, key=abs):+.1%}" if known else "fails"
+
+    def grouped(name: str, key: str) -> dict[str, list[dict[str, Any]]]:
+        return {e[key]: [o for o in results[name] if o[key] == e[key]] for e in results[name]}
+
+    fits = [
+        [
+            name,
+            *(
+                f"{e['largest']:,} of {e['true_largest']:,}" + ", runs out" * (not e["ran"])
+                for e in own
+            ),
+            *(worst([each[key] for each in own]) for key in ("peak_error", "tracker_error")),
+        ]
+        for name, own in grouped("fits", "model").items()
+    ]
+    cards = [f"{card:,} MiB" for card in grouped("fits", "card")]
+    remedies = [
+        [kind, str(len(own)), worst([each["error"] for each in own])]
+        for kind, own in grouped("remedies", "kind").items()
+    ]
+    return "\n\n".join(
+        [
+            table(["Model", *cards, "Peak's error", "MemTracker's"], fits),
+            table(["Remedy", "Applied to", "Worst error"], remedies),
+        ]
+    )
+
+
 RENDERERS: dict[str, Callable[[Any], str]] = {
-    each.__name__: each for each in (overhead, scale, verdicts, accuracy)
+    each.__name__: each for each in (overhead, scale, verdicts, accuracy, host, fit)
 } | {"commands": figures, "jobs": figures}

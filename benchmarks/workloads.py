@@ -50,6 +50,25 @@ def lstm_decoder(device: str) -> Step:
     return _training(model, loss)
 
 
+def narrow_mlp(device: str) -> Step:
+    layers = (part for _ in range(32) for part in (nn.Linear(8, 8), nn.Tanh()))
+    model, x = nn.Sequential(*layers).to(device), torch.randn(4, 8, device=device)
+    return _training(model, lambda: model(x).sum(), torch.optim.Adam)
+
+
+def gru_with_norm(device: str) -> Step:
+    model = nn.ModuleList([nn.GRUCell(16, 16), nn.LayerNorm(16)]).to(device)
+    inputs = torch.randn(32, 4, 16, device=device)
+
+    def loss() -> torch.Tensor:
+        state = torch.zeros_like(inputs[0])
+        for x in inputs:
+            state = model[1](model[0](x, state))
+        return state.square().mean()
+
+    return _training(model, loss)
+
+
 def transformer(device: str) -> Step:
     layer = nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
     model, x = nn.TransformerEncoder(layer, 4).to(device), torch.randn(4, 32, 128, device=device)
@@ -127,6 +146,8 @@ def four_threads(device: str) -> Step:
 WORKLOADS: dict[str, Callable[[str], Step]] = {
     "tiny ops": tiny_ops,
     "LSTM decoder": lstm_decoder,
+    "narrow MLP": narrow_mlp,
+    "GRU with LayerNorm": gru_with_norm,
     "transformer": transformer,
     "ResNet-18": resnet18,
     "distilgpt2 training": distilgpt2_training,

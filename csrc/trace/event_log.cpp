@@ -9,6 +9,7 @@ namespace graphtrace::event_log {
 namespace {
 
 constexpr size_t kFull = 1 << 15, kMostEvents = 5'000'000, kMostLargeSavers = 1 << 12;
+constexpr size_t kFullWithoutOps = 1 << 10;  // its reader may want to stop the program soon
 constexpr int64_t kShareOfLarge = 64;
 
 struct Event {
@@ -44,7 +45,7 @@ void add(const Event& event) {
     return;
   }
   log->events.push_back(event);
-  if (!(log->events.size() % kFull) && on_full) on_full();
+  if (!(log->events.size() % (follows_ops ? kFull : kFullWithoutOps)) && on_full) on_full();
 }
 
 SiteFacts facts_of(const Site* site) {

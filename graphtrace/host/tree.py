@@ -101,7 +101,11 @@ class TreeMemory:
         self._timeline, self._sampled_at = Series(), 0.0
 
     def member(self, pid: int, time: float) -> Member:
-        return self._members.setdefault(pid, Member(pid, time))
+        """What a process said last may be heard after a reading has found it gone."""
+        if pid not in self._members:
+            ended = (each.member for each in self._fullest if each.member.pid == pid)
+            self._members[pid] = next(ended, Member(pid, time))
+        return self._members[pid]
 
     def read(self, reading: TreeReading) -> None:
         self._reading, everyone = reading, reading.processes

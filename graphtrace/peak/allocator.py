@@ -99,7 +99,9 @@ class Allocator:
         """Maps pages at the lowest address where there is a long enough run that is not in use."""
         starts = (c.before if c.before and not c.before.is_used else c for *_, c in pool.unmapped)
         chunk = next((each for each in starts if _has_run_of(each, size)), None)
-        chunk = chunk or self._new_segment(pool, ADDRESS_SPACE, False)
+        # torch reserves addresses for a little more than the whole card.
+        addresses = _rounded(int(min(self.limit * 9 / 8, ADDRESS_SPACE)), pool.page)
+        chunk = chunk or self._new_segment(pool, max(addresses, _rounded(size, pool.page)), False)
         if not chunk.is_mapped:
             chunk = self._map(chunk, size)
         while chunk and chunk.size < size and chunk.after:

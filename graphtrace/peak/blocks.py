@@ -1,6 +1,5 @@
 """The life of a block, and the stretch of a run that it is in. Times are positions in the log."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -80,6 +79,5 @@ class Window:
     ops: list[Op] = field(default_factory=list)
     began: dict[int, int] = field(default_factory=dict)  # when backward started each node
     ran: dict[int, int] = field(default_factory=dict)  # and when it had run it
-    places: set[Hashable] = field(default_factory=set)  # the user's lines that it ran
     peaks: dict[str, int] = field(default_factory=dict)
     blocks: list[Block] = field(default_factory=list)  # all of them, if it is kept as a step

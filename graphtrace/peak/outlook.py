@@ -60,11 +60,6 @@ class Outlook:
     def forget_moments(self) -> None:
         self._highest.clear()
 
-    def highest_outside(self, places: Collection[Hashable]) -> int:
-        return max(
-            (e[0][0] for place, e in self._highest.items() if place not in places), default=0
-        )
-
     def moments(self) -> list[Moment]:
         found = (moment for each in self._highest.values() for _, moment in each if moment)
         return list(dict.fromkeys(found))

@@ -29,6 +29,7 @@ class Device:
     peak_site: int = -1
     window: Window | None = None  # that the peak is in
     training: Window | None = None  # the highest that ran backward
+    highest_with_no_graph: dict[int, int] = field(default_factory=dict)  # by the allocating site
     outlook: Outlook = field(default_factory=Outlook)
 
 
@@ -58,6 +59,7 @@ class Replay:
             device.peak, device.training = -1, None
             device.outlook.forget_moments()
             self._settle(device)
+            device.highest_with_no_graph.clear()
 
     def play(self, events: dict[str, Array]) -> None:
         live = self.live
@@ -112,9 +114,11 @@ class Replay:
         """Before anything that lowers memory."""
         device.is_rising = False
         device.outlook.note(self.place, device.live)
-        self.window.places.add(self.place)
-        if name := device.last and device.last.device:
-            self.window.peaks[name] = max(self.window.peaks.get(name, 0), device.live)
+        if last := device.last:
+            peaks, highest = self.window.peaks, device.highest_with_no_graph
+            peaks[last.device] = max(peaks.get(last.device, 0), device.live)
+            if not self._savers:
+                highest[last.site] = max(highest.get(last.site, 0), device.live)
         if device.live > device.peak:
             device.peak, device.window = device.live, self.window
             device.peak_at = max(device.last.born if device.last else -1, self.window.start)

@@ -9,11 +9,12 @@ from graphtrace.snapshots.sites import Sites
 
 
 def for_run(replay: Replay, device: str, sites: Sites, most_bytes: int | None) -> list[Remedy]:
-    """Of its highest training step. Lines that the step does not run keep their own peak."""
+    """Of its highest training step. Loading and evaluation keep their own peak."""
     if not (window := replay.devices[device].training):
         return []
-    step, outlook = Step(window, device, sites), replay.devices[device].outlook
-    floor = outlook.highest_outside(window.places)
+    step, highest = Step(window, device, sites), replay.devices[device].highest_with_no_graph
+    own = {each.site for each in step.blocks if each.born > window.start}
+    floor = max((peak for site, peak in highest.items() if site not in own), default=0)
     found = [
         *checkpoint.find(step, most_bytes),
         *precision.find(step),

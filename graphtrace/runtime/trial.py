@@ -7,6 +7,7 @@ import sys
 import time
 import zlib
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,6 +25,14 @@ from graphtrace.supervisor import machine
 MOST_EVENTS, LONGEST_SECONDS = 4_000_000, 600
 SHARE_OF_HOST = 0.8  # malloc takes more than it is asked for
 ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+
+
+class Mark(NamedTuple):
+    events: int
+    time: float
+
+
+QUIET = Mark(32_768, 2.0)  # with no new line and no new peak for this long, it only repeats itself
 
 
 class Life:
@@ -60,7 +69,7 @@ class Trial:
         """`stop` is called if a program with no steps need not go on. Tracing must be on."""
         self._lives, self._stop = dict[str, Life](), stop
         self._pid, self._started, self._events = os.getpid(), time.monotonic(), 0
-        self._sites, self._steps = set[int](), 0
+        self._sites, self._steps, self._last_news = set[int](), 0, Mark(0, self._started)
         if has_blocks:
             heap = capture(with_host=False)
             for row in np.lexsort((heap.buffers.address, heap.buffers.clock)).tolist():
@@ -98,14 +107,20 @@ class Trial:
             extension().stop_log()
             return
         peak, sites = self._peak(), self._drain()
-        is_repeating = sites <= self._sites and peak == self._peak()
+        now = time.monotonic()
+        if not sites <= self._sites or peak != self._peak():
+            self._last_news = Mark(self._events, now)
         self._sites |= sites
         if not self._stop or self._steps:
             return
-        if self._events > MOST_EVENTS or time.monotonic() - self._started > LONGEST_SECONDS:
+        quiet = Mark(self._events - self._last_news.events, now - self._last_news.time)
+        is_long = quiet.events >= QUIET.events or quiet.time >= QUIET.time
+        if self._events > MOST_EVENTS or now - self._started > LONGEST_SECONDS:
             self._stop(End.TOO_LONG)
-        elif is_repeating and self._runs_a_model(sites) and not _has_optimizer():
-            self._stop(End.REPEATING)
+        elif is_long and quiet.events >= min(self._last_news.events, QUIET.events):
+            self._last_news = Mark(self._events, now)
+            if self._runs_a_model(sites) and not _has_optimizer():
+                self._stop(End.REPEATING)
 
     def _peak(self) -> int:
         return self._lives[self._device()].peak if self._lives else 0

@@ -24,7 +24,7 @@ class Budget:
         if not self.is_cached:
             return trace.peak + extra
         trace, most = trace.continued(MORE_STEPS), 0
-        for newest_first in (False,) if self.is_expandable else (True, False):
+        for newest_first in (True, False):
             found = trace.reserved(Allocator(self.bytes - extra, self.is_expandable, newest_first))
             if found is None:
                 return None

@@ -223,7 +223,8 @@ class Supervisor:
             for process in self._living.values():
                 if process.deserves_files:
                     self._inbox.wish(process.pid, Wish.DUMP)
-        self._read_meter(until=time.time() - SECONDS_BETWEEN_STATUSES)
+        if self._inbox.deliveries.empty():  # or readings would get ahead of what was said
+            self._read_meter(until=time.time() - SECONDS_BETWEEN_STATUSES)
         has_news = bool(self._unwritten)
         self._write_files(everything=False)
         if has_news and self._orders.contact.is_watch:

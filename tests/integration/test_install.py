@@ -1,5 +1,6 @@
 """Installing, the first build, and what goes wrong with it."""
 
+import dataclasses
 import os
 import shutil
 import signal
@@ -11,20 +12,27 @@ import pytest
 import torch
 
 import graphtrace
+from graphtrace.runtime import hooks
 from graphtrace.runtime.native import build, target
-from tests.support.helpers import ROOT, cli, python
+from graphtrace.runtime.native.loader import extension
+from tests.support.helpers import ROOT, cli, isolated, python, write
 
 USE = "import graphtrace, torch; x = torch.ones(9); print(graphtrace.snapshot().holders[0].bytes)"
+
+
+def copy_of_the_sources(checkout):
+    for name in ("graphtrace", "csrc"):
+        shutil.copytree(ROOT / name, checkout / name)
+    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "CMakeLists.txt"):
+        shutil.copy(ROOT / name, checkout)
+    return checkout
 
 
 @pytest.mark.slow
 @pytest.mark.builds
 def test_a_wheel_builds_once_for_eight_processes_after_a_killed_builder(tmp_path):
     checkout, site, cache = tmp_path / "checkout", tmp_path / "my pâckages", tmp_path / "a cache"
-    for name in ("graphtrace", "csrc"):
-        shutil.copytree(ROOT / name, checkout / name)
-    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "CMakeLists.txt"):
-        shutil.copy(ROOT / name, checkout)
+    copy_of_the_sources(checkout)
     made = python("-m", "build", "--no-isolation", cwd=checkout)  # the wheel comes from the sdist
     assert made.returncode == 0, made.stderr
     shutil.unpack_archive(*checkout.glob("dist/*.whl"), site, "zip")
@@ -48,6 +56,8 @@ def test_a_wheel_builds_once_for_eight_processes_after_a_killed_builder(tmp_path
     outputs = [process.communicate(timeout=900) for process in [start() for _ in range(8)]]
     assert [stdout for stdout, _ in outputs] == ["36\n"] * 8, outputs
     assert sum("built in" in stderr for _, stderr in outputs) == 1
+    assert max(len(stderr.splitlines()) for _, stderr in outputs) <= 3
+    run_example_in_a_child(tmp_path, site, GRAPHTRACE_CACHE=str(cache))
 
 
 def test_a_moved_read_only_cache_needs_no_compiler(tmp_path):
@@ -87,6 +97,72 @@ def test_each_torch_has_its_own_build_and_an_unsupported_one_is_named(monkeypatc
         target.current()
 
 
-def test_doctor():
+def test_doctor_lists_every_hook():
     result = cli("doctor")
-    assert result.returncode == 0 and "node hook   works" in result.stdout
+    lines = [each for each in result.stdout.splitlines() if each.startswith("hook")]
+    assert result.returncode == 0 and len(lines) == len(hooks.Proof)
+    assert all(" works: " in each or " is in place: " in each for each in lines)
+
+
+@isolated
+def test_no_profile_is_given_without_the_hook_for_saved_tensors():
+    extension().hook_saves = lambda: None
+    with pytest.raises(graphtrace.BuildError, match="the saved tensors hook does not work"):
+        graphtrace.profile(lambda: None)
+
+
+def test_missing_torch_headers_are_not_blamed_on_the_compiler(tmp_path, monkeypatch):
+    for name in ("prefix", "base_prefix"):
+        monkeypatch.setattr(sys, name, str(tmp_path))
+    moved = dataclasses.replace(target.current(), torch_dir=tmp_path / "torch")
+    with pytest.raises(graphtrace.BuildError, match="torch's C\\+\\+ headers"):
+        moved.torch_include()
+    for name in target.NEEDED_HEADERS:
+        write(tmp_path / "include", "", name)
+    assert moved.torch_include() == tmp_path / "include"
+
+
+@pytest.mark.parametrize("gibibytes, compilers", [(1, 1), (4, 2), (500, 8)])
+def test_the_build_starts_no_more_compilers_than_memory_allows(monkeypatch, gibibytes, compilers):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(96))
+    monkeypatch.setattr(build.machine, "free_bytes", lambda _: gibibytes << 30)
+    assert build.compilers_at_once() == compilers
+
+
+def pip_install(folder, *words):
+    result = python("-m", "pip", "install", "--target", folder, *words)
+    assert result.returncode == 0, result.stderr
+    return {"PYTHONPATH": str(folder)}
+
+
+def run_example_in_a_child(folder, site, **variables):
+    shutil.copy(ROOT / "examples/train.py", folder)
+    launcher = "import subprocess, sys; subprocess.run([sys.executable, 'train.py'], check=True)"
+    environment = {"PYTHONPATH": str(site), **variables}
+    where = python(
+        "-c", "import graphtrace; print(graphtrace.__file__)", cwd=folder, env=environment
+    )
+    assert str(site) in where.stdout
+    result = cli("run", write(folder, launcher, "launch.py"), cwd=folder, env=environment)
+    assert "Leak 1 of 1: train.main().trainer.history" in result.stderr, result.stderr
+
+
+@pytest.mark.slow
+def test_an_install_from_a_git_address_runs_the_example(tmp_path):
+    checkout = copy_of_the_sources(tmp_path / "checkout")
+    identity = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+    for words in (["init"], ["add", "."], [*identity, "commit", "-m", "All"]):
+        subprocess.run(["git", *words], cwd=checkout, check=True, capture_output=True)
+    pip_install(tmp_path / "site", "--no-deps", f"git+{checkout.as_uri()}")
+    shutil.rmtree(checkout)
+    run_example_in_a_child(tmp_path, tmp_path / "site")
+
+
+@pytest.mark.slow
+def test_the_plugin_leaves_a_suite_under_an_old_pytest_alone(tmp_path):
+    environment = pip_install(tmp_path / "site", "pytest==7.2.*")
+    environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # the others need a newer one
+    write(tmp_path, "def test_sum(): assert 1 + 1 == 2", "test_sum.py")
+    words = "-p", "graphtrace.integrations.pytest_plugin", "test_sum.py"
+    result = python("-m", "pytest", *words, cwd=tmp_path, env=environment)
+    assert "pytest-7.2" in result.stdout and "1 passed" in result.stdout
