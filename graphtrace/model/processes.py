@@ -11,7 +11,7 @@ class Stat(NamedTuple):
     parent: int
     ticks_at_start: int  # tells it from a later process with its pid
     is_dead: bool
-    name: str
+    is_capture: bool  # a copy of its parent, which alone asks for no signal when it ends
     is_forked: bool  # and has not called exec()
 
     @property
@@ -32,13 +32,14 @@ def read(pid: int, name: str) -> bytes:
 
 
 def stat(pid: int) -> Stat | None:
-    head, _, tail = read(pid, "stat").rpartition(b")")
-    if not (fields := tail.split()):
+    if not (fields := read(pid, "stat").rpartition(b")")[2].split()):
         return None
     # A process whose first thread has ended shows as a zombie while its other threads run.
     is_dead = fields[0] in b"ZX" and int(fields[17]) < 2
-    name, is_forked = os.fsdecode(head.partition(b"(")[2]), bool(int(fields[6]) & PF_FORKNOEXEC)
-    return Stat(int(fields[1]), int(fields[19]), is_dead, name, is_forked)
+    is_forked = bool(int(fields[6]) & PF_FORKNOEXEC)
+    return Stat(
+        int(fields[1]), int(fields[19]), is_dead, is_forked and not int(fields[35]), is_forked
+    )
 
 
 def is_alive(pid: int, then: Stat | None) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from graphtrace.model.finding import FindingRecord
@@ -28,6 +28,7 @@ class Curve:
     colour: str
     dash: str = "solid"
     has_markers: bool = False
+    has_own_axis: bool = False
 
 
 @dataclass
@@ -126,7 +127,7 @@ def _over_time(report: Report) -> Plot | None:
     ]
     curves = curves if len(curves) > 1 else _one_timeline(axis, report.timeline)
     curves.append(axis.curve("reserved", report.reserved, COLOURS[-1], "dashdot"))
-    curves.append(axis.curve("host", host, COLOURS[-2], "dash"))
+    curves.append(replace(axis.curve("host", host, COLOURS[-2], "dash"), has_own_axis=True))
     marks = [Mark("the card's limit", y=report.limit)] if report.limit else []
     if report.peak:
         marks.append(Mark("peak", report.peak.step if axis.has_steps else None, report.peak.bytes))

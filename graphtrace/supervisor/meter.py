@@ -12,7 +12,6 @@ from graphtrace.model.host import Resident
 from graphtrace.supervisor import machine
 from graphtrace.supervisor.descendants import Family, command_of
 
-COPY_NAME = "graphtrace-copy"
 SHORTEST_WAIT, LONGEST_WAIT = 0.2, 30.0
 # A reading walks page tables. After the first seconds of that, it takes this share of one core.
 FREE_SECONDS, SHARE_OF_A_CORE = 1.0, 0.01
@@ -35,7 +34,7 @@ class Meter:
         known, read_at, cost = set[int](), 0.0, 0.0
         while True:
             before, members = time.thread_time(), self._members()
-            own = {pid for pid, stat in members.items() if stat.name != COPY_NAME}
+            own = {pid for pid, stat in members.items() if not stat.is_capture}
             share = SHARE_OF_A_CORE if own <= known else SHARE_FOR_NEWCOMERS
             is_free = before < FREE_SECONDS
             is_due = is_free or time.monotonic() - read_at >= min(cost / share, LONGEST_WAIT)
@@ -62,7 +61,7 @@ class Meter:
         found = {
             pid: Usage(self._names[keys[pid]], stat.parent, stat.is_forked, *pages[pid][:2])
             for pid, stat in members.items()
-            if stat.name != COPY_NAME
+            if not stat.is_capture
         }
         # A capture's copy has taken a share of its parent's pages, which goes back to the parent.
         for pid in members.keys() - found.keys():

@@ -18,12 +18,14 @@ async function loadPlotly() {
 
 function drawPlot(plot) {
   const color = getComputedStyle(document.body).color;
-  const heights = [...plot.curves.flatMap((curve) => curve.y), ...plot.marks.map((mark) => mark.y ?? 0)];
-  const [scale, unit] = unitFor(Math.max(...heights));
+  const heights = (apart) => plot.curves.filter((curve) => curve.has_own_axis === apart).flatMap((curve) => curve.y);
+  const [scale, unit] = unitFor(Math.max(...heights(false), ...plot.marks.map((mark) => mark.y ?? 0)));
+  const [hostScale, hostUnit] = unitFor(Math.max(...heights(true)));
   const traces = plot.curves.map((curve) => ({
     name: plain(curve.name),
     x: curve.x,
-    y: curve.y.map((bytes) => bytes / scale),
+    y: curve.y.map((bytes) => bytes / (curve.has_own_axis ? hostScale : scale)),
+    yaxis: curve.has_own_axis ? "y2" : "y",
     mode: curve.has_markers ? "markers" : "lines",
     line: { color: curve.colour, dash: curve.dash },
     marker: { color: curve.colour, size: 9 },
@@ -57,5 +59,16 @@ function drawPlot(plot) {
     annotations: labels,
     xaxis: { ...axis, title: { text: plot.x_title } },
     yaxis: { ...axis, ticksuffix: ` ${unit}`, rangemode: "tozero", hoverformat: ".1f" },
+    yaxis2: {
+      ...axis,
+      title: { text: "host" },
+      overlaying: "y",
+      side: "right",
+      showgrid: false,
+      tickmode: "auto",
+      ticksuffix: ` ${hostUnit}`,
+      rangemode: "tozero",
+      hoverformat: ".1f",
+    },
   }, { displayModeBar: false, responsive: true });
 }
