@@ -8,7 +8,6 @@ import runpy
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +38,6 @@ class FitScore:
     card: int
     largest: int
     true_largest: int
-    end_of_run: int  # the last size that runs in an unbroken run of sizes from `largest` on
     ran: bool  # at `largest`
     peak_error: float
     tracker_error: float | None  # MemTracker's, where it works
@@ -115,11 +113,10 @@ def score_fit(double: Zygote, name: str, card: int, with_tracker: bool = True) -
     stride = max(found.largest // 200, 1)
     larger = range(found.largest + int(spare / slope), found.largest, -stride)
     true_largest = next((n for n in larger if peak(n)), found.largest)
-    end_of_run = max(takewhile(peak, range(found.largest, true_largest + 1, stride)), default=0)
     measured = peak(found.largest)
     tracked = with_tracker and double.call(tracker_peak, name, found.largest)
     return FitScore(
-        *(name, card, found.largest, true_largest, end_of_run, bool(measured)),
+        *(name, card, found.largest, true_largest, bool(measured)),
         found.peak_bytes / measured - 1 if measured else 1,
         tracked / measured - 1 if tracked and measured else None,
     )

@@ -41,7 +41,7 @@ class Ownership:
         self.patterns, self.growth = patterns, growth
         self.tree, self.heap = tree, heap = patterns.tree, patterns.heap
         self._rules = Anchors(patterns, growth)
-        self._interior = interior = self._rules.interior()
+        interior = self._rules.interior()
 
         # Garbage is no owner of what will outlive it.
         is_garbage = graph.padded(tree.is_garbage, False)

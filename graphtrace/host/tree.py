@@ -155,8 +155,10 @@ class TreeMemory:
             if not member.start or time < member.first_seen + SECONDS_TO_START:
                 member.start = state
         total, self._sampled_at = sum(sum(each.share) for each in states), time
-        self._highest = max(self._highest, total)
-        if total >= NEARLY_FULLEST * self._highest:
+        # Its share of the libraries moves as unrelated programs start and end.
+        own = total + sum(each.resident.file - each.share.file for each in states)
+        self._highest = max(self._highest, own)
+        if own >= NEARLY_FULLEST * self._highest:
             self._fullest, self._time = states, time
         self._timeline.add(Point(time, self._step, total))
 

@@ -16,6 +16,7 @@ class Budget:
     bytes: int
     is_cached: bool  # by CUDA's allocator. The CPU's has no cache of its own.
     is_expandable: bool = False
+    is_hopeful: bool = False  # one order of equal blocks is enough, since a run will show
 
     def reserved(self, trace: Trace, extra: int = 0) -> int | None:
         """What the trace takes, beside `extra` bytes. None if it runs out."""
@@ -23,13 +24,13 @@ class Budget:
             return None
         if not self.is_cached:
             return trace.peak + extra
-        trace, most = trace.continued(MORE_STEPS), 0
-        for newest_first in (True, False):
-            found = trace.reserved(Allocator(self.bytes - extra, self.is_expandable, newest_first))
-            if found is None:
+        trace, found = trace.continued(MORE_STEPS), []
+        for newest_first in (False, True):
+            size = trace.reserved(Allocator(self.bytes - extra, self.is_expandable, newest_first))
+            if size is None and not self.is_hopeful:
                 return None
-            most = max(most, found + extra)
-        return most
+            found += [size + extra] if size is not None else []
+        return max(found, default=None)
 
     def predicted(self, curve: Curve, n: int) -> int | None:
         trace = curve.trace(n)

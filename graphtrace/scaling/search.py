@@ -29,6 +29,7 @@ class Search:
         self._traces: dict[int, Trace] = {}
         self._ran_out_at, self._unit, self._margin = LARGEST_N, 1, 0.0
         self._check: Check | None = None
+        self._is_hopeful = False
         self._notes: list[str] = []
         self._conditions = Conditions(End.FINISHED, "cpu", 0)
 
@@ -92,7 +93,8 @@ class Search:
         seen = self._conditions
         size = seen.room if memory is None else memory - min(seen.outside, LARGEST_CONTEXT)
         size -= KERNELS * bool(seen.outside)
-        return Budget(int(size * (1 - self._margin)), seen.device != "cpu", seen.is_expandable)
+        size = int(size * (1 - self._margin))
+        return Budget(size, seen.device != "cpu", seen.is_expandable, self._is_hopeful)
 
     def _fits_at_no_size(self, needed: int | None) -> FitError:
         has = units.size(self._memory or self._conditions.room)
@@ -171,6 +173,7 @@ class Search:
     def _checked(self, curve: curves.Curve) -> tuple[curves.Curve, int]:
         """A run that needs more than predicted corrects the curve. One that needs less may not."""
         below, doubt, has_moved = LARGEST_N, "", False
+        self._is_hopeful = self._memory in (None, self._conditions.room + self._conditions.outside)
         for attempt in range(MOST_CHECKS):
             largest, known = self._largest(curve), max(self._traces)
             n = self._size_to_check(curve, largest, below)
@@ -182,6 +185,7 @@ class Search:
                 below = math.isqrt(n * known) + 1
                 doubt = doubt or f"it failed at n = {n:,} for another reason: {failure.last_words}"
                 continue
+            self._is_hopeful &= bool(trace)
             if not trace and curve.is_exact and not has_moved:
                 self._ran_out_at, has_moved = LARGEST_N, True
                 curve = self._curve_below(n)
@@ -255,7 +259,9 @@ class Search:
         per_item = (second - first) / self._unit - squared * (near[0] + near[1])
         expandable = None
         if budget.is_cached and not budget.is_expandable:
-            expandable = replace(budget, is_expandable=True).largest(curve, self._unit)
+            expandable = replace(budget, is_expandable=True, is_hopeful=False).largest(
+                curve, self._unit
+            )
         shown = {max(largest * at // 4 // self._unit, 1) * self._unit for at in range(1, 5)}
         points = [
             Point(

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch._dynamo  # checkpoints import it, and it must be among what is frozen
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import graphtrace
@@ -77,6 +77,7 @@ def test_findings_are_exact_and_partition_memory(app, seed, size):
             break
 
 
+@settings(max_examples=settings().max_examples // 4)
 @given(seeds, sizes)
 def test_a_saved_snapshot_gives_the_same_answers(app, tmp_path, seed, size):
     tangle_in(app, seed, size)

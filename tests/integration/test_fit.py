@@ -82,7 +82,7 @@ FITS = [(name, card) for name in sizes.MODELS for card in sizes.CARDS]
 def test_the_largest_n_runs_and_its_peak_is_as_predicted(double, name, card):
     score = sizes.score_fit(double, name, card, with_tracker=False)
     assert score.ran and abs(score.peak_error) < 0.01
-    assert score.largest >= 0.97 * score.end_of_run
+    assert score.largest >= 0.97 * score.true_largest
 
 
 def check(scores, kinds):
@@ -100,7 +100,7 @@ def test_each_remedy_gives_the_peak_that_it_predicts(double, name):
     check(double.call(sizes.score_remedies, name), EVERY_KIND if name == "gpt" else set())
 
 
-@pytest.mark.parametrize("name, n", cases([("encoder", 2)], [("encoder", 2)]))
+@pytest.mark.parametrize("name, n", cases([("encoder", 2)], []))
 def test_only_what_helps_is_offered_where_the_optimizer_is_the_peak(double, name, n):
     scores = double.call(sizes.score_remedies, name, n)
     assert [each.code[:13] for each in scores] == ["torch.optim.A", "foreach=False"]

@@ -175,7 +175,7 @@ def test_memory_does_not_grow_with_the_run():
     from graphtrace.profiling import ScriptProfiler
 
     weight, counts = torch.nn.Parameter(torch.ones(8)), []
-    optimizer, profiler = torch.optim.SGD([weight]), ScriptProfiler(None, counts.append)
+    optimizer, profiler = torch.optim.SGD([weight]), ScriptProfiler(None, counts.append, None)
     for _ in range(2):
         for _ in range(300):
             weight.sin().sum().backward()

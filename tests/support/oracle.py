@@ -10,7 +10,7 @@ from graphtrace.snapshots.wire import Message
 def bytes_by_op(step, deep):
     with graphtrace.trace(deep=deep):
         step()  # so that the measured call runs on the caches
-        extension().start_log()
+        extension().start_log(False)
         step()
         message, names = Message.of(extension().drain_log()), Message.of(extension().log_names())
         extension().stop_log()
