@@ -32,6 +32,20 @@ for _ in range(int(sys.argv[1])):
 """
 
 
+WORKERS_JOB = """
+import torch
+class Data(torch.utils.data.Dataset):
+    def __len__(self): return 400_000
+    def __getitem__(self, index): return torch.randn(256)
+model = torch.nn.Linear(256, 256)
+optimizer = torch.optim.SGD(model.parameters())
+for batch in torch.utils.data.DataLoader(Data(), 64, num_workers=16):
+    optimizer.zero_grad()
+    model(batch).mean().backward()
+    optimizer.step()
+"""
+
+
 def wall_ratio(words: list[str], environment: dict[str, str], pairs: int) -> float:
     """Under `graphtrace run` over plain python: the median of pairs, in alternating order."""
 
@@ -56,6 +70,12 @@ def long_job_ratio(seconds: float, leaks: bool, pairs: int) -> float:
         source = LONG_JOB if leaks else LONG_JOB.replace("kept.append", "")
         (script := Path(folder, "train.py")).write_text(source)
         return wall_ratio([str(script), str(steps), str(MIB // 4)], environment, pairs)
+
+
+def workers_ratio(pairs: int) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        (script := Path(folder, "train.py")).write_text(WORKERS_JOB)
+        return wall_ratio([str(script)], os.environ | {"OMP_NUM_THREADS": "1"}, pairs)
 
 
 def _transformer_step_seconds() -> float:
@@ -159,12 +179,13 @@ def synchronous_ranks(seconds: float, at_once: int = 16) -> float:
 
 def measure(seconds: float) -> dict[str, dict[str, float]]:
     ratios = {
-        job.run: wall_ratio(job.command(), job.environment(), pairs=7)
+        job.run: wall_ratio(job.command(), job.environment(), pairs=3)
         for job in JOBS
         if job.name in TIMED_JOBS
     }
     for leaks, name in ((False, "healthy"), (True, "leaking")):
         ratios[f"a {name} transformer, {seconds:g} s"] = long_job_ratio(seconds, leaks, pairs=3)
+    ratios["16 DataLoader workers"] = workers_ratio(pairs=3)
     ratios[f"{RANKS} synchronous ranks, simulated, {2 * seconds:g} s"] = synchronous_ranks(
         2 * seconds
     )

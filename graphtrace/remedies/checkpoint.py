@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
+from typing import NamedTuple
 
 from graphtrace.advice import remedies
 from graphtrace.model.peak import Category, Remedy
@@ -14,7 +15,6 @@ from graphtrace.peak.levels import Changes, lives
 from graphtrace.remedies.step import Step
 
 NUMBERED = re.compile(r"(?:^|\.)(\d+)(?=\.|$)")
-FEWEST_LAYERS = 4  # of a plain stack, whose layers are taken in groups
 
 
 @dataclass(eq=False)
@@ -25,9 +25,21 @@ class Call:
     ops: list[Op] = field(default_factory=list)
 
 
-def numbered(module: str) -> Iterator[tuple[str, int]]:
+class Place(NamedTuple):
+    stack: str
+    number: int
+
+
+@dataclass
+class Plan:
+    stack: str
+    group: int  # layers in each
+    peaks: list[int]  # with 1, 2 and so on of them checkpointed
+
+
+def numbered(module: str) -> Iterator[Place]:
     """Each stack that the module is in, and its place there."""
-    return ((module[: each.start()], int(each[1])) for each in NUMBERED.finditer(module))
+    return (Place(module[: each.start()], int(each[1])) for each in NUMBERED.finditer(module))
 
 
 def is_checkpointed(files: Iterator[str]) -> bool:
@@ -39,12 +51,12 @@ def find(step: Step, most_bytes: int | None) -> Iterator[Remedy]:
     stacks = {step.sites.stack(op.made[0].site) for op in modules}
     if is_checkpointed(frame.file for stack in stacks for frame in stack):
         return
-    plans = [_plan(step, modules, stack) for stack in _stacks(step, modules)]
-    if not (plans := [each for each in plans if each]):
+    plans = filter(None, (_plan(step, modules, stack) for stack in _stacks(step, modules)))
+    if not (plan := min(plans, key=lambda each: each.peaks[-1], default=None)):
         return
-    stack, group, peaks = min(plans, key=lambda each: each[2][-1])
+    peaks = plan.peaks
     count = next((at for at, peak in enumerate(peaks, 1) if peak <= (most_bytes or 0)), len(peaks))
-    remedy = remedies.checkpoint(peaks[count - 1], stack, group, count, len(peaks))
+    remedy = remedies.checkpoint(peaks[count - 1], plan.stack, plan.group, count, len(peaks))
     remedy.peak_bytes_by_count = peaks
     yield remedy
 
@@ -63,31 +75,33 @@ def _family(stack: str) -> str:
     return re.sub(r"\d+$", "*", stack)
 
 
-def _plan(step: Step, modules: dict[Op, str], stack: str) -> tuple[str, int, list[int]] | None:
-    """With the layers in each group, and the peak with 1, 2 and so on of them checkpointed."""
-    places: dict[Op, tuple[str, int] | None] = {
-        op: next((e for e in numbered(module) if stack in (e[0], _family(e[0]))), None)
+def _layers_in_a_group(step: Step, modules: dict[Op, str], places: dict[Op, Place]) -> int:
+    """1 for blocks. Single layers save little more than their inputs, so they go in groups."""
+    members = set(places.values())
+    is_flat = all(modules[op] == f"{p.stack}.{p.number}".lstrip(".") for op, p in places.items())
+    if not is_flat or len(places) >= 2 * len(members):
+        return 1
+    (first, start), *others = ((step.name(op), place.number) for op, place in places.items())
+    period = next((index - start for name, index in others if name == first), 1) or 1
+    layers = max(each.number for each in members) + 1
+    return period * max(round(math.sqrt(layers / period)), 1)
+
+
+def _plan(step: Step, modules: dict[Op, str], stack: str) -> Plan | None:
+    places = {
+        op: place
         for op, module in modules.items()
+        for place in list(numbered(module))[:1]
+        if stack in (place.stack, _family(place.stack))
     }
-    members = list(dict.fromkeys(filter(None, places.values())))
-    is_flat = all(
-        modules[op].rpartition(".")[2].isdigit() and len(list(numbered(modules[op]))) == 1
-        for op, place in places.items()
-        if place
-    )
-    ops_each = sum(map(bool, places.values())) / max(len(members), 1)
-    group = 1
-    if is_flat and ops_each < 2:
-        if len(members) < FEWEST_LAYERS or "*" in stack:
-            return None
-        layers = members[-1][1] + 1
-        kinds = [(place[1], step.name(op)) for op, place in places.items() if place]
-        period = next((at for at, name in kinds[1:] if name == kinds[0][1]), 1) or 1
-        group = period * max(round(math.sqrt(layers / period)), 1)
-    index = {each: each[1] // group if group > 1 else at for at, each in enumerate(members)}
+    group = _layers_in_a_group(step, modules, places)
+    if group > 1 and "*" in stack:
+        return None
+    members = dict.fromkeys(places.values())
+    index = {each: each.number // group if group > 1 else at for at, each in enumerate(members)}
 
     by_index: dict[int, Changes] = defaultdict(list)
-    calls = _calls(step.ops, modules, {op: index[p] for op, p in places.items() if p})
+    calls = _calls(step.ops, modules, {op: index[p] for op, p in places.items()})
     deaths: dict[Block, float] = {}
     for call in calls:
         by_index[call.index] += _changes(step, call, deaths)
@@ -95,7 +109,7 @@ def _plan(step: Step, modules: dict[Op, str], stack: str) -> tuple[str, int, lis
         return None
     changes: Changes = []
     peaks = [step.levels.peak(changes := changes + by_index[at]) for at in sorted(by_index)]
-    return stack, group, peaks
+    return Plan(stack, group, peaks)
 
 
 def _calls(ops: list[Op], modules: dict[Op, str], indexes: dict[Op, int]) -> list[Call]:

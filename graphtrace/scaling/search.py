@@ -220,9 +220,9 @@ class Search:
         largest, check = self._largest(curve), self._check
         if largest in self._traces:
             return largest
-        if (
-            self._is_at_hand and self._ran_out_at < LARGEST_N
-        ):  # the model has been wrong about this card
+        self._is_hopeful = False
+        has_been_wrong = self._is_at_hand and self._ran_out_at < LARGEST_N
+        if has_been_wrong:  # about this very card, so only a size that has run will do
             budget = self._budget(self._memory)
             return max((n for n, t in self._traces.items() if budget.reserved(t)), default=largest)
         if not check:

@@ -195,6 +195,7 @@ def test_profile_adds_up_to_the_allocators_peak():
     assert sum(profile.categories.values()) == profile.peak_bytes == requested(statistic="peak")
 
 
+@pytest.mark.slow
 def test_run_on_a_hugging_face_model(tmp_path):
     result, report = run_and_report(
         tmp_path,
@@ -298,6 +299,7 @@ main()"""
     assert report["leaks"][0]["bytes_by_device"] == {"cuda:0": 100 * MIB}
 
 
+@pytest.mark.slow
 def test_the_time_left_counts_the_peak_and_the_memory_fraction(tmp_path):
     source = f"""{LIMITED}
 import graphtrace, time

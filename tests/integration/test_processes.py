@@ -34,6 +34,7 @@ TOOLS = Path(sys.executable).parent
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("launcher", "ranks"),
     [
@@ -158,6 +159,7 @@ def test_the_job_outlives_its_supervisor(tmp_path):
     assert (job.returncode, stdout) == (0, "done\n") and "the supervisor has gone" in stderr
 
 
+@pytest.mark.slow
 def test_two_watchers_with_one_rank_both_count(tmp_path):
     source = f"""{LEAKS}
 import graphtrace

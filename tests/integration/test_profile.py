@@ -88,6 +88,7 @@ print("finished")
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [1, 2, 4])
 def test_a_chosen_step_of_a_script(tmp_path, step):
     options = ["--step", step, "--format", "json", "-o", tmp_path / "out.json"]
@@ -208,6 +209,7 @@ def test_a_compiled_graph_is_not_called_unused():
     assert profile.saved_bytes > MIB and profile.waste == []
 
 
+@pytest.mark.slow
 def test_fsdps_gathered_weights_are_weights(tmp_path):
     source = """
         import torch, torch.distributed as dist

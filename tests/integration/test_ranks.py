@@ -42,6 +42,7 @@ def finished_run(request, tmp_path_factory):
     return folder / "out"
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("torchrun")
 class TestTorchrun:
     def test_leaks_are_merged_by_fingerprint(self, finished_run):
@@ -67,6 +68,7 @@ class TestTorchrun:
         assert len(report["leaks"]) == 2 and "truncated or damaged" in report["notes"][0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_dataloader_workers_leave_the_parents_files_alone(tmp_path, method):
     result, report = run_and_report(

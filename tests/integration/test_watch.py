@@ -185,6 +185,7 @@ def test_healthy_jobs_stay_silent(tmp_path, healthy):
     assert (called, watcher.leaks) == ([], [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "steps"), [("changing shapes", 3000), ("transformer", 100)])
 @isolated
 def test_a_steady_job_is_seldom_captured(tmp_path, name, steps):
@@ -195,6 +196,7 @@ def test_a_steady_job_is_seldom_captured(tmp_path, name, steps):
     assert watcher.report.processes[0].captures <= 5
 
 
+@pytest.mark.slow
 @isolated
 def test_growth_that_stops_is_withdrawn(tmp_path):
     job, kept, called = Job(), [], []

@@ -51,6 +51,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_job_runs_on_and_is_still_watched(tmp_path, fault):
     setup, message = FAULTS[fault]
@@ -129,6 +130,7 @@ def test_after_sigkill_the_directory_has_recent_lines_and_the_last_capture(tmp_p
     assert "no running job" in cli("dump", tmp_path / "out").stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loop", ["time.sleep(100)", "optimizer.step()"], ids=["idle", "stepping"])
 def test_dump(tmp_path, loop):
     with running_job(tmp_path, loop) as job:
