@@ -31,12 +31,23 @@ def _sources(step: Step, op: Op, wanted: set[str]) -> list[Op]:
     return []
 
 
+def _continued_to_product(step: Step, chain: list[Op], size: int) -> list[Op]:
+    """Follows the last op's result of this size to the product that reads it, if one does."""
+    while chain and step.name(chain[-1]) not in PRODUCTS and len(chain) < 2 * LONGEST_CHAIN:
+        last = chain[-1]
+        results = (block for block in last.made if block.size == size)
+        readers = (op for block in results for op in step.readers.get(block, ()))
+        following = next((op for op in readers if op.made and op.at > last.at), None)
+        chain = [*chain, following] if following else []
+    return chain
+
+
 def _as_large(step: Step, chain: list[Op], size: int) -> list[Block]:
     """What the chain makes of this size, in forward and in backward, and made in the last step."""
-    made = [block for op in step.ops if chain[0].at <= op.at <= chain[-1].at for block in op.made]
+    made = [block for op in step.ops_from(chain[0], chain[-1]) for block in op.made]
     made += step.made_in_backward(chain)
     sites = {each.site for each in made}
-    made += [each for each in step.blocks if each.born < step.window.start and each.site in sites]
+    made += [block for site in sites for block in step.from_last_step.get(site, ())]
     return [each for each in made if each.size >= NEARLY * size and each.role != Category.GRADIENTS]
 
 
@@ -65,16 +76,8 @@ def fused_attention(step: Step) -> Iterator[Remedy]:
     changes: Changes = []
     place = None
     for op in (each for each in step.ops if step.name(each) == "softmax" and each.made):
-        chain = _sources(step, op, PRODUCTS)
         size = op.made[-1].size
-        while chain and step.name(chain[-1]) not in PRODUCTS and len(chain) < 2 * LONGEST_CHAIN:
-            results = (block for block in chain[-1].made if block.size == size)
-            readers = (e for block in results for e in step.readers.get(block, ()) if e.made)
-            chain = (
-                [*chain, following]
-                if (following := next((e for e in readers if e.at > chain[-1].at), None))
-                else []
-            )
+        chain = _continued_to_product(step, _sources(step, op, PRODUCTS), size)
         if not chain or not (span := step.backward_span(chain)):
             continue
         if step.device == "cpu" and any("dropout" in step.name(each) for each in chain):

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from graphtrace.advice import remedies
 from graphtrace.model.peak import Category, Remedy
-from graphtrace.peak.blocks import Block, Input, Op
+from graphtrace.peak.blocks import NEVER, Block, Input, Op
 from graphtrace.peak.levels import Changes, lives, without
 from graphtrace.remedies.step import Step
 
@@ -17,7 +18,6 @@ LOSSES |= {"binary_cross_entropy_with_logits", "cosine_embedding_loss"}
 WIDENED_ON_CUDA = {"layer_norm", "group_norm", "softmax", "log_softmax", "sum", "pow", "exp", "log"}
 WIDENED_ON_CUDA |= {"norm", "cumsum", "rsqrt", "softplus", "reciprocal", "cosine_similarity"}
 WIDENED_ON_CUDA |= {"logsumexp", "upsample_nearest2d", "upsample_bilinear2d", "square"}
-READ_IN_PLACE = {"softmax", "log_softmax", "sum"}  # these take a dtype, and need no wide copy
 FOLLOW_THEIR_FIRST = {"layer_norm", "batch_norm", "group_norm", "instance_norm", "rms_norm"}
 UNPREDICTED = {"lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell"}
 MOST_IN_FUSED_ATTENTION = 6  # allocations. The plain kind works in float32 whatever it is given.
@@ -32,6 +32,13 @@ def find(step: Step) -> Iterator[Remedy]:
         yield remedies.precision(step.levels.peak(Autocast(step).changes()), step.device)
 
 
+@dataclass
+class Copy:
+    born: float
+    died: float
+    size: float
+
+
 class Autocast:
     def __init__(self, step: Step) -> None:
         self._step, self._on_cuda = step, step.device != "cpu"
@@ -39,7 +46,7 @@ class Autocast:
         self._low_ops: set[Op] = set()
         self._cast_by: dict[Block, set[Op]] = defaultdict(set)  # they save a copy, and not it
         self._cast_sizes: dict[Op, set[int]] = defaultdict(set)
-        self._weights: dict[tuple[Block, float], Changes] = {}
+        self._weights: dict[Block, dict[int, Copy]] = defaultdict(dict)  # by the next backward
         self._made: Changes = []
         self._other_types = {
             t.block for op in step.ops for t in op.inputs if step.dtype(t) != "float32"
@@ -51,9 +58,11 @@ class Autocast:
             self._forward(op, following.at if following else op.at + 8)
         self._backward()
         sites = {block.site for block in self._low if step.phase(block) == "forward"}
-        self._low |= {b for b in step.blocks if b.born < step.window.start and b.site in sites}
+        self._low |= {block for site in sites for block in step.from_last_step.get(site, ())}
         changed = [each for each in {*self._low, *self._cast_by} if each.device == step.device]
-        changes = without(changed) + self._made + [c for e in self._weights.values() for c in e]
+        changes = without(changed) + self._made
+        for copy in (each for copies in self._weights.values() for each in copies.values()):
+            changes += lives(copy.born, copy.died, copy.size)
         for block in changed:
             died = step.death_without(block, self._cast_by[block])
             changes += lives(block.born, died, block.size / (1 + (block in self._low)))
@@ -70,15 +79,8 @@ class Autocast:
             self._low.update(made[-1:] if is_plain else made)
             self._low_ops.update([] if is_plain else [op])
         elif name == CROSS_ENTROPY and self._on_cuda and not self._was_converted(floats):
-            if (
-                floats
-                and floats[0].block in self._low
-                and (large := max(made, key=_size, default=None))
-            ):
-                self._low.add(large)  # log_softmax keeps its type, and nll_loss saves a wide copy
-                first = min((node for _, node in op.saves), key=step.ran, default=0)
-                self._made += lives(large.born + 0.5, min(step.ran(first), large.died), large.size)
-                self._low_ops.add(op)
+            if floats and floats[0].block in self._low and made:
+                self._cross_entropy_on_cuda(op, max(made, key=lambda each: each.size))
         elif name in LOSSES or name == CROSS_ENTROPY or (self._on_cuda and name in WIDENED_ON_CUDA):
             for tensor in (each for each in floats if each.block in self._low):
                 self._cast(op, tensor, tensor.used, end)
@@ -87,6 +89,14 @@ class Autocast:
             if all(each.block in self._low for each in deciding):
                 self._low.update(made)
                 self._low_ops.add(op)
+
+    def _cross_entropy_on_cuda(self, op: Op, log_softmax: Block) -> None:
+        """log_softmax keeps its type, and nll_loss saves a wide copy of it."""
+        self._low.add(log_softmax)
+        self._low_ops.add(op)
+        saved_until = min((self._step.ran(node) for _, node in op.saves), default=NEVER)
+        died = min(saved_until, log_softmax.died)
+        self._made += lives(log_softmax.born + 0.5, died, log_softmax.size)
 
     def _was_converted(self, floats: list[Input]) -> bool:
         """As by logits.float(), which allocates nothing while they are float32."""
@@ -103,45 +113,35 @@ class Autocast:
             self._made += lives(op.at, died, size)
             return
         # Until the forward pass ends, each use of a weight shares one copy.
-        backward = next((b.born for b in step.in_backward if b.born > op.at), op.at)
-        (born, _), (last, _) = self._weights.get((block, backward), [(op.at, 0), (died, 0)])
-        self._weights[block, backward] = lives(born, max(last, died), size)
+        copy = self._weights[block].setdefault(step.next_backward(op.at), Copy(op.at, died, size))
+        copy.died = max(copy.died, died)
 
     def _backward(self) -> None:
         """A gradient has its tensor's type, but is first computed in the type of the op."""
         step, is_low = self._step, False
         owner = {block: op for op, blocks in step.made_in_backward_of.items() for block in blocks}
         for block in step.in_backward:
-            if (
-                self._on_cuda
-                and step.sites.op(block.site) == "aten::sum"
-                and block.died < block.born + 4
-            ):
-                continue  # a reduction's scratch, which is float32 for any input
+            if self._is_scratch_of_a_sum(block):
+                continue
             op, ran = owner.get(block), step.ran(block.node)
             is_cast = bool(op and block.size in self._cast_sizes[op] and block.died > ran)
             is_low = op in self._low_ops if op else is_low
-            if (
-                op
-                and step.name(op) == CROSS_ENTROPY
-                and is_low
-                and block is step.made_in_backward_of[op][0]
-            ):
-                self._made += lives(ran, block.died, -block.size / 2)  # nll_loss works in float32
+            half, widened = block.size / 2, ran + 0.1
+            is_loss = op is not None and step.name(op) == CROSS_ENTROPY
+            if op and is_loss and is_low and block is step.made_in_backward_of[op][0]:
+                self._made += lives(ran, block.died, -half)  # nll_loss works in float32
             elif is_cast or block.role == Category.GRADIENTS:
-                half = block.size / 2
+                if is_low or is_cast:  # for a moment, it is there in both types
+                    self._made += lives(widened, widened + 0.1, half)
                 if is_low:
-                    self._made += lives(block.born, ran + 0.1, -half) + lives(
-                        ran + 0.1, ran + 0.2, half
-                    )
+                    self._made += lives(block.born, widened, -half)
                 elif is_cast:
-                    self._made += lives(ran + 0.1, ran + 0.2, half) + lives(
-                        ran + 0.2, block.died, -half
-                    )
+                    self._made += lives(widened + 0.1, block.died, -half)
                 is_low = not is_low and is_cast
             elif is_low:
                 self._low.add(block)
 
-
-def _size(block: Block) -> int:
-    return block.size
+    def _is_scratch_of_a_sum(self, block: Block) -> bool:
+        """Which is float32 for any input."""
+        is_brief = block.died < block.born + 4
+        return self._on_cuda and is_brief and self._step.sites.op(block.site) == "aten::sum"

@@ -1,5 +1,6 @@
 """One training step on one device: its blocks, its forward ops, and when backward ran them."""
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
@@ -44,7 +45,16 @@ class Step:
         made = (
             b for b in self.blocks if b.born > self.window.start and self.phase(b) == "backward"
         )
-        return sorted(made, key=lambda each: each.born)
+        return sorted(made, key=_born)
+
+    @cached_property
+    def from_last_step(self) -> dict[int, list[Block]]:
+        """By site."""
+        found = defaultdict(list)
+        for block in self.blocks:
+            if block.born < self.window.start:
+                found[block.site].append(block)
+        return found
 
     @cached_property
     def maker(self) -> dict[Block, Op]:
@@ -91,9 +101,30 @@ class Step:
         """By their nodes, or the views' between them. A node's sums come after it has run."""
         start, end = self.backward_span(ops) or (0, 0)
         own = [block for op in ops for block in self.made_in_backward_of.get(op, ())]
-        return list({*own, *(each for each in self.in_backward if start <= each.born <= end)})
+        blocks = self.in_backward
+        between = blocks[
+            bisect_left(blocks, start, key=_born) : bisect_right(blocks, end, key=_born)
+        ]
+        return list({*own, *between})
+
+    def next_backward(self, position: int) -> int:
+        """When backward next allocates, or else `position`."""
+        at = bisect_right(self.in_backward, position, key=_born)
+        return self.in_backward[at].born if at < len(self.in_backward) else position
+
+    def ops_from(self, first: Op, last: Op) -> list[Op]:
+        start = bisect_left(self.ops, first.at, key=_at)
+        return self.ops[start : bisect_right(self.ops, last.at, key=_at)]
 
     def death_without(self, block: Block, ops: set[Op]) -> float:
         """If these ops no longer saved it."""
         others = (self.ran(node) for op, node in self.savers.get(block, ()) if op not in ops)
         return min(block.died, max([block.only_saved_at, *others]))
+
+
+def _born(block: Block) -> int:
+    return block.born
+
+
+def _at(op: Op) -> int:
+    return op.at
