@@ -84,6 +84,8 @@ target_compile_definitions(extension PRIVATE GRAPHTRACE_WRAPPER_STARTS_WITH_VALU
 # These read torch's private fields, whose accessors have side effects.
 set_property(SOURCE csrc/capture/torch_objects.cpp csrc/trace/torch_hooks.cpp csrc/trace/reads.cpp
              APPEND PROPERTY COMPILE_OPTIONS -fno-access-control)
+set_property(SOURCE csrc/compat/python.cpp csrc/trace/tracer.cpp
+             APPEND PROPERTY COMPILE_DEFINITIONS Py_BUILD_CORE)
 set_property(SOURCE saved_fields.cpp APPEND PROPERTY COMPILE_OPTIONS -O0 -Wno-invalid-offsetof)
 set_property(SOURCE csrc/module.cpp APPEND PROPERTY COMPILE_OPTIONS -O1)
 

@@ -22,6 +22,7 @@ Mode = Callable[[], contextlib.AbstractContextManager[object]]
 Ratio = dict[str, float]  # the median, and its 95% interval
 BATCH_SECONDS, SHORT_STEP_SECONDS = 0.02, 0.05
 FEWEST_ROUNDS = 7
+SETTLING_STEPS, SETTLING_SECONDS = 12, 0.05
 
 
 def ratio_of(samples: list[float]) -> Ratio:
@@ -35,20 +36,20 @@ class Batch:
     def __init__(self, workload: str, device: str) -> None:
         self._step: Step = WORKLOADS[workload](device)
         self._wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-        self._count = 2
+        self._count, self._settling = 2, 1
         self.seconds()
         step = self.seconds()
         self._count = max(round(BATCH_SECONDS / step), 2 if step < SHORT_STEP_SECONDS else 1)
+        self._settling = min(SETTLING_STEPS, int(SETTLING_SECONDS / step))
 
     def seconds(self) -> float:
-        """For one step. A short one is run first, to settle down after a switch."""
-        for _ in range(min(self._count - 1, 3)):
-            self._step()
-        self._wait()
-        started = time.perf_counter()
-        for _ in range(self._count):
-            self._step()
-        self._wait()
+        """For one step. Starting a tool empties the CPU's caches and branch predictors, which
+        takes about ten short steps to undo. Those run first, and under the same stack."""
+        for count in (self._settling, self._count):
+            started = time.perf_counter()
+            for _ in range(count):
+                self._step()
+            self._wait()
         return (time.perf_counter() - started) / self._count
 
 

@@ -1,47 +1,20 @@
-#define Py_BUILD_CORE 1
-#include "compat/python.h"
+#include "compat/own_stack.h"
 
-#if PY_VERSION_HEX < 0x030B0000 || PY_VERSION_HEX >= 0x030F0000 || defined(Py_GIL_DISABLED)
-#error "graphtrace supports CPython 3.11 to 3.14, with the GIL"
-#endif
-
-#undef HAVE_STD_ATOMIC  // C's <stdatomic.h> is not C++; the fallback has the same layout
-#undef _PyGC_FINALIZED
-#include <internal/pycore_code.h>
+// After own_stack.h, which prepares these for C++.
 #include <internal/pycore_dict.h>
-#include <internal/pycore_frame.h>
 #include <internal/pycore_interp.h>
-#if PY_MINOR_VERSION >= 14
-#include <internal/pycore_interpframe.h>
-#endif
-
 #include <structmember.h>
-
-#include <bit>
-
-#include "support/hash_map.h"
 
 namespace graphtrace::python {
 namespace {
 
+using inlined::pointee;
+
 #if PY_MINOR_VERSION >= 14
-PyObject* pointee(_PyStackRef ref) {
-  const bool is_int = (ref.bits & Py_INT_TAG) == Py_INT_TAG;
-  return is_int ? nullptr : reinterpret_cast<PyObject*>(ref.bits & ~uintptr_t{Py_TAG_BITS});
-}
 PyObject* owned(_PyStackRef ref) { return ref.bits & Py_TAG_REFCNT ? nullptr : pointee(ref); }
 #else
-PyObject* pointee(PyObject* object) { return object; }
 PyObject* owned(PyObject* object) { return object; }
 #endif
-
-// The interpreter marks each entry from C with a frame that runs no code.
-Frame* skip_shims(Frame* frame) {
-#if PY_MINOR_VERSION >= 12
-  while (frame && frame->owner > FRAME_OWNED_BY_FRAME_OBJECT) frame = frame->previous;
-#endif
-  return frame;
-}
 
 // Locals and values together, or -1 while the interpreter keeps that count to itself.
 int slots_in_use(Frame* frame) {
@@ -83,35 +56,15 @@ std::vector<PyGC_Head*> generations(Collector& gc) {
 
 }  // namespace
 
-Frame* top_frame(PyThreadState* thread) {
-#if PY_MINOR_VERSION >= 13
-  return skip_shims(thread->current_frame);
-#else
-  return skip_shims(thread->cframe->current_frame);
-#endif
-}
+Frame* top_frame(PyThreadState* thread) { return inlined::top_frame(thread); }
 
 Frame* own_top_frame() {
   PyThreadState* unknown = nullptr;
-  return own_top_frame(unknown);
+  return inlined::own_top_frame(unknown);
 }
 
-[[gnu::hot]] Frame* own_top_frame(PyThreadState*& known) {
-  if (known) return top_frame(known);
-  PyThreadState* thread = PyGILState_GetThisThreadState();
-  if (thread && thread->id == 1) known = thread;
-  return thread ? top_frame(thread) : nullptr;
-}
-
-Frame* caller(Frame* frame) { return skip_shims(frame->previous); }
-
-[[gnu::hot]] const void* instruction(Frame* frame) {
-#if PY_MINOR_VERSION >= 13
-  return frame->instr_ptr;
-#else
-  return frame->prev_instr;
-#endif
-}
+Frame* caller(Frame* frame) { return inlined::skip_shims(frame->previous); }
+const void* instruction(Frame* frame) { return inlined::instruction(frame); }
 
 int line(Frame* frame) {
   PyCodeObject* running = code(frame);
@@ -119,13 +72,7 @@ int line(Frame* frame) {
   return std::max(0, PyCode_Addr2Line(running, static_cast<int>(offset)));
 }
 
-PyCodeObject* code(Frame* frame) {
-#if PY_MINOR_VERSION >= 13
-  return reinterpret_cast<PyCodeObject*>(pointee(frame->f_executable));
-#else
-  return frame->f_code;
-#endif
-}
+PyCodeObject* code(Frame* frame) { return inlined::code(frame); }
 
 PyObject* function(Frame* frame) {
 #if PY_MINOR_VERSION >= 12
@@ -170,17 +117,8 @@ Frame* frame_inside(PyObject* object) {
   return reinterpret_cast<Frame*>(&generator->gi_iframe);
 }
 
-[[gnu::hot]] void StackWalk::advance(int frames, const void* module_call) {
-  Frame* frame = next;
-  uint64_t sum = hash;
-  int left = frames;
-  for (; frame && left; frame = caller(frame), --left) {
-    sum = std::rotl((sum ^ address_of(instruction(frame))) * 0x9E3779B97F4A7C15ull, 29);
-    if (code(frame) == module_call && !module) module = pointee(frame->localsplus[0]);
-  }
-  next = frame;
-  hash = sum;
-  depth += frames - left;
+void StackWalk::advance(int frames, const void* module_call) {
+  inlined::advance(*this, frames, module_call);
 }
 
 std::vector<std::pair<PyObject*, PyObject*>> inline_attributes(PyObject* object) {

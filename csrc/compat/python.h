@@ -18,8 +18,6 @@ using Frame = _PyInterpreterFrame;
 
 Frame* top_frame(PyThreadState* thread);
 Frame* own_top_frame();
-// The same, but sooner: `known` keeps the main thread's state, the only one that is never freed.
-Frame* own_top_frame(PyThreadState*& known);
 Frame* caller(Frame* frame);
 const void* instruction(Frame* frame);
 int line(Frame* frame);

@@ -14,8 +14,8 @@ inline uint64_t mix(uint64_t hash, uint64_t value) {
 
 inline uint64_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
 
-// Prefetching null costs a walk of the page table each time.
-inline void prefetch(const void* pointer) {
+// Prefetching null costs a walk of the page table each time. GCC drops a call that only prefetches.
+[[gnu::always_inline]] inline void prefetch(const void* pointer) {
   if (pointer) __builtin_prefetch(pointer);
 }
 

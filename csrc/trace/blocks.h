@@ -3,7 +3,7 @@
 
 #include <bit>
 
-#include "support/hash_map.h"
+#include "support/recency_map.h"
 #include "trace/sites.h"
 
 namespace graphtrace {
@@ -26,6 +26,6 @@ struct Block {
   }
 };
 
-inline auto& blocks = *new HashMap<Block>;
+inline auto& blocks = *new RecencyMap<Block>;
 
 }  // namespace graphtrace

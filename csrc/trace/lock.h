@@ -12,13 +12,17 @@ namespace graphtrace {
 class SpinLock {
  public:
   void lock() {
-    while (taken_.exchange(true, std::memory_order_acquire))
-      for (int spins = 0; taken_.load(std::memory_order_relaxed); ++spins)
-        if (spins > 200) sched_yield();
+    while (taken_.exchange(true, std::memory_order_acquire)) [[unlikely]]
+      wait();
   }
   void unlock() { taken_.store(false, std::memory_order_release); }
 
  private:
+  [[gnu::noinline, gnu::cold]] void wait() const {
+    for (int spins = 0; taken_.load(std::memory_order_relaxed); ++spins)
+      if (spins > 200) sched_yield();
+  }
+
   std::atomic<bool> taken_{false};
 };
 

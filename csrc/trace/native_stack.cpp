@@ -104,6 +104,8 @@ NativeStack unwind(const void* frame_address) {
   const auto* base = static_cast<const uintptr_t*>(frame_address);
   Unwinding state{base, base, 0, {}};
   _Unwind_Backtrace(visit, &state);
+  for (NativeStack& stack = state.stack; stack.count % NativeStack::kSlotsAtOnce;)
+    stack.slots[stack.count++] = stack.slots[0];
   state.stack.checksum = state.stack.checksum_at(base);
   return state.stack;
 }

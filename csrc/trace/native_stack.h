@@ -13,11 +13,11 @@ namespace graphtrace {
 
 // Where the return addresses lay, and their checksum: small, since each allocation reads one.
 struct alignas(64) NativeStack : Pooled {
-  static constexpr size_t kMostSlots = 80;
+  static constexpr size_t kMostSlots = 80, kSlotsAtOnce = 4;
 
   uint64_t checksum = 0;
   uint32_t refs = 0;
-  uint16_t count = 0;
+  uint16_t count = 0;          // a multiple of kSlotsAtOnce
   uint16_t slots[kMostSlots];  // in words above the frame address, innermost first
   const char* op = "";         // of the outermost function of at::_ops
   const char* landmark = "";   // a torch mechanism that keeps what it allocates
@@ -25,9 +25,11 @@ struct alignas(64) NativeStack : Pooled {
   // Only on the thread, and at the frame address, that this was taken at: no other stack is sure to
   // reach that far.
   __attribute__((no_sanitize_address)) uint64_t checksum_at(const void* frame_address) const {
+    const auto* words = static_cast<const uintptr_t*>(frame_address);
     uint64_t sum = 0;
-    for (size_t at = 0; at < count; ++at)
-      sum = std::rotl(sum, 7) + static_cast<const uintptr_t*>(frame_address)[slots[at]];
+    for (const uint16_t* slot = slots; slot < slots + count; slot += kSlotsAtOnce)
+      sum = std::rotl(sum, 7) + words[slot[0]] + std::rotl(words[slot[1]], 16) +
+            std::rotl(words[slot[2]], 32) + std::rotl(words[slot[3]], 48);
     return sum;
   }
   bool is_current(const void* frame_address) const {

@@ -34,7 +34,8 @@ inline void note(Level& level, Site* site, int32_t step) {
 }
 
 inline void on_running(uint64_t node) {
-  if (node > newest_awaiting_backward) return;
+  if (node > newest_awaiting_backward) [[likely]]
+    return;
   newest_awaiting_backward = 0;
   for (Level& level : levels) level.was_backpropagated |= node <= level.newest_node;
 }

@@ -28,7 +28,8 @@ inline int64_t first_alarm(int64_t size) {
 }
 
 inline bool has_piled_up(Site& site, int64_t size) {
-  if (weight(site) < site.alarm_weight) return false;
+  if (weight(site) < site.alarm_weight) [[likely]]
+    return false;
   if (!site.alarm_weight) {
     site.alarm_weight = site.uncaptured_alarm_weight = first_alarm(size);
     return false;

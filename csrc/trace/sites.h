@@ -80,7 +80,8 @@ struct Place {
       key = mix(key, address_of(walk.module) + (address_of(Py_TYPE(walk.module)) << 17));
     const auto flags = static_cast<uint64_t>(device + 1) << 1 | backward;
     key = mix(key, address_of(forward) << 12 | flags);
-    if (dispatched_op) key = mix(key, std::hash<std::string_view>()(dispatched_op));
+    if (dispatched_op) [[unlikely]]
+      key = mix(key, std::hash<std::string_view>()(dispatched_op));
     return key | 1;
   }
 };
@@ -97,16 +98,19 @@ class Predictor {
 
   Site* last() const { return epoch_ == Site::epoch() ? last_ : nullptr; }
 
-  void arrive_at(Site* site) {
+  [[gnu::always_inline]] void arrive_at(Site* site) {
     const uint32_t epoch = Site::epoch();
-    if (epoch_ == epoch && last_ && site != guess_) {
+    if (site != guess_ && epoch_ == epoch && last_) [[unlikely]] {
       last_->successor = site;
       last_->successor_epoch = epoch;
     }
     epoch_ = epoch;
     last_ = site;
     guess_ = site->successor_epoch == epoch ? site->successor : nullptr;
-    prefetch(guess_);
+    if (!guess_) [[unlikely]]
+      return;
+    prefetch(guess_->native.get());
+    prefetch(guess_->successor);  // which may be stale, and is not read
   }
 
  private:

@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <unordered_set>
 
+#include "compat/own_stack.h"
 #include "support/clock.h"
 #include "trace/blocks.h"
 #include "trace/deferred_nodes.h"
@@ -13,11 +14,10 @@
 #include "trace/listener.h"
 #include "trace/peaks.h"
 #include "trace/piles.h"
+#include "trace/timeline.h"
 
 namespace graphtrace::tracer {
 namespace {
-
-constexpr size_t kTimelinePoints = 1024;
 
 uint64_t clock = 0, last_run = 0, oldest_run = 0;
 std::atomic<uint64_t> backwards = 0;
@@ -29,8 +29,7 @@ uint64_t milestone_backwards = 2;
 constexpr uint64_t kFirstMilestoneClock = 1024;
 uint64_t clock_at_start = 0, milestone_clock = kFirstMilestoneClock;
 
-auto& points = *new std::vector<Sample>;
-size_t samples_per_point = 1, samples_in_last_point = 0;
+auto& samples = *new Timeline;
 
 int adoptions = 0;
 auto& freed_during_adoption = *new std::unordered_set<uint64_t>;
@@ -50,7 +49,16 @@ struct ThreadState {
 thread_local ThreadState this_thread;
 AllocatingInstructions allocating;
 
-Call call_of(python::Frame* top) { return {top, top ? python::instruction(top) : nullptr}; }
+// Hides where the address came from, or the compiler looks it up again at each use.
+[[gnu::always_inline]] inline ThreadState& own_state() {
+  ThreadState* state = &this_thread;
+  asm("" : "+r"(state));
+  return *state;
+}
+
+Call call_of(python::Frame* top) {
+  return {top, top ? python::inlined::instruction(top) : nullptr};
+}
 
 void give_up(const std::exception& error) {
   // Not to standard error, which is the job's: the watcher or the next capture tells of it.
@@ -59,7 +67,7 @@ void give_up(const std::exception& error) {
 
 [[gnu::always_inline]] inline Place place_of(ThreadState& thread, Device device,
                                              const void* frame_address, const Activity& activity) {
-  python::Frame* top = python::own_top_frame(thread.python);
+  python::Frame* top = python::inlined::own_top_frame(thread.python);
   // The thread pointer also marks the top of the thread's stack.
   Place place{top,
               {top},
@@ -74,11 +82,13 @@ void give_up(const std::exception& error) {
     // AccumulateGrad has no line of its own, and runs right after the node that feeds it.
     if (const uint64_t node = activity.running_node) {
       thread.last_running_node = node;
-      if (node > std::exchange(last_run, node)) ++backwards;
+      if (node > std::exchange(last_run, node)) [[unlikely]]
+        ++backwards;
       peaks::on_running(node);
       if (!oldest_run || node < oldest_run) oldest_run = node;
     }
-    prefetch(&record_for(thread.last_running_node - 3));  // nodes run newest first
+    __builtin_prefetch(&record_for(thread.last_running_node - 3));  // nodes run newest first
+    __builtin_prefetch(&record_for(thread.last_running_node - 5));
     if (NodeRecord* record = find_record(thread.last_running_node)) {
       record->ran = true;
       // Skipping the links of higher-order passes keeps a chain of sites from growing for ever.
@@ -92,13 +102,17 @@ void give_up(const std::exception& error) {
 
 [[gnu::always_inline]] inline Site* predicted_site(const ThreadState& thread, Place& place) {
   Site* guess = thread.predictor.guess();
-  if (!guess) return nullptr;
-  prefetch(guess->native.get());
-  place.walk.advance(guess->depth, module_call_code);
-  if (place.walk.next && !can_end_walk(guess->depth, deep.load(std::memory_order_relaxed)))
+  if (!guess) [[unlikely]]
     return nullptr;
-  if (guess->key != place.key()) return nullptr;
-  return !guess->native || guess->native->is_current(place.frame_address) ? guess : nullptr;
+  python::inlined::advance(place.walk, guess->depth, module_call_code);
+  if (place.walk.next && !can_end_walk(guess->depth, deep.load(std::memory_order_relaxed)))
+      [[unlikely]]
+    return nullptr;
+  if (guess->key != place.key()) [[unlikely]]
+    return nullptr;
+  if (place.frame_address && !guess->native->is_current(place.frame_address)) [[unlikely]]
+    return nullptr;
+  return guess;
 }
 
 // Null if tracing stopped while the lock was released.
@@ -120,11 +134,11 @@ void give_up(const std::exception& error) {
 [[gnu::always_inline]] inline void record_nodes(uint64_t first, int count, Site* site, int32_t step,
                                                 bool backward) {
   const auto passes = static_cast<uint32_t>(backwards.load(std::memory_order_relaxed));
-  for (uint64_t node = first; node < first + count; ++node)
+  for (uint64_t node = first; node < first + count; ++node) {
     record_for(node) = {node, site, clock, step, passes, backward};
+    __builtin_prefetch(&record_for(node + 16), 1);
+  }
   peaks::newest_node = first + count - 1;
-  prefetch(record_for(first + count).site.get());  // which the next record releases
-  prefetch(&record_for(first + count + 6));
 }
 
 // Makes `site` the thread's latest, and gives its deferred nodes theirs.
@@ -163,10 +177,12 @@ uint64_t claim_node(ThreadState& thread, const Place& place, const Site* site) {
   peak = std::max(peak, live);
   floor = std::min(floor, live);
   Site* site = block.site.get();
-  if (!site) return;
+  if (!site) [[unlikely]]
+    return;
   if (site->boundary != boundaries) {
     site->boundary = boundaries;
-    if (site->live_bytes < site->bytes_at_boundary) site->shrank = clock;
+    if (site->live_bytes < site->bytes_at_boundary) [[unlikely]]
+      site->shrank = clock;
     site->bytes_at_boundary = site->live_bytes;
   }
   site->live_bytes += sign * block.size;
@@ -175,7 +191,7 @@ uint64_t claim_node(ThreadState& thread, const Place& place, const Site* site) {
 
 [[gnu::always_inline]] inline bool has_reached_milestone() {
   const uint64_t passes = backwards.load(std::memory_order_relaxed);
-  if (live < milestone_bytes && passes < milestone_backwards && clock < milestone_clock)
+  if (live < milestone_bytes && passes < milestone_backwards && clock < milestone_clock) [[likely]]
     return false;
   if (clock >= milestone_clock) milestone_clock += clock - clock_at_start;
   milestone_bytes = std::max(milestone_bytes, 2 * live);
@@ -187,21 +203,7 @@ uint64_t claim_node(ThreadState& thread, const Place& place, const Site* site) {
   const Sample taken{seconds(CLOCK_REALTIME_COARSE), step_number, live, floor, peak};
   lowest_floor = std::min(lowest_floor, floor);
   floor = peak = live;
-  const auto merge = [](const Sample& a, const Sample& b) {
-    return Sample{b.time, b.step, b.live, std::min(a.floor, b.floor), std::max(a.peak, b.peak)};
-  };
-  if (samples_in_last_point++ % samples_per_point) {
-    points.back() = merge(points.back(), taken);
-    return taken;
-  }
-  if (points.size() == kTimelinePoints) {
-    for (size_t at = 0; at < kTimelinePoints / 2; ++at)
-      points[at] = merge(points[2 * at], points[2 * at + 1]);
-    points.resize(kTimelinePoints / 2);
-    samples_per_point *= 2;
-    samples_in_last_point = 1;
-  }
-  points.push_back(taken);
+  samples.add(taken);
   return taken;
 }
 
@@ -210,27 +212,31 @@ uint64_t claim_node(ThreadState& thread, const Place& place, const Site* site) {
 // Not inlined: its frame address stands for the native stack in the site cache.
 [[gnu::hot, gnu::noinline]] void allocated(const void* address, int64_t size, Device device,
                                            const Activity& activity) noexcept try {
-  ThreadState& thread = this_thread;
+  ThreadState& thread = own_state();
   std::unique_lock lock(tracer_lock);
-  if (!is_on()) return;
+  if (!is_on()) [[unlikely]]
+    return;
   blocks.prefetch(address_of(address));
   Place place = place_of(thread, device, __builtin_frame_address(0), activity);
   Site* site = predicted_site(thread, place);
-  if (!site && !(site = look_up_site(thread, place, activity, lock))) return;
+  if (!site) [[unlikely]] {
+    if (!(site = look_up_site(thread, place, activity, lock))) return;
+  }
   arrive(thread, place, site);
 
   const uint64_t made = claim_node(thread, place, site);
-  Block& block = blocks[address_of(address)];
-  if (block.size || block.site) [[unlikely]]
-    count(block, -1);  // its owner freed it behind the allocator's back
+  // The owner of a block may have freed it behind the allocator's back.
+  Block& block = blocks.insert(address_of(address), [](const Block& old) { count(old, -1); });
   block = {site,    size,        activity.backward ? activity.running_node : made,
            ++clock, step_number, device};
   count(block, +1);
   if (peaks::Level& level = peaks::of(device); level.live > level.highest) [[unlikely]]
     peaks::note(level, site, step_number);
-  if (event_log::is_on() && size) event_log::allocated(address_of(address), block);
+  if (event_log::is_on() && size) [[unlikely]]
+    event_log::allocated(address_of(address), block);
   const bool is_pile = piles::has_piled_up(*site, size);
-  if (!is_pile && !has_reached_milestone()) return;
+  if (!is_pile && !has_reached_milestone()) [[likely]]
+    return;
   lock.unlock();
   if (listener::on_alarm) listener::on_alarm(is_pile);
 } catch (const std::exception& error) {
@@ -239,12 +245,13 @@ uint64_t claim_node(ThreadState& thread, const Place& place, const Site* site) {
 
 [[gnu::hot]] void freed(const void* address) noexcept try {
   Locked locked(tracer_lock);
-  if (adoptions) freed_during_adoption.insert(address_of(address));
-  if (const Block* block = blocks.find(address_of(address))) {
-    count(*block, -1);
-    if (event_log::is_on() && block->size) event_log::freed(address_of(address), *block);
-    blocks.erase(address_of(address));
-  }
+  if (adoptions) [[unlikely]]
+    freed_during_adoption.insert(address_of(address));
+  blocks.erase(address_of(address), [&](const Block& block) {
+    count(block, -1);
+    if (event_log::is_on() && block.size) [[unlikely]]
+      event_log::freed(address_of(address), block);
+  });
 } catch (const std::exception& error) {
   give_up(error);
 }
@@ -266,9 +273,9 @@ void was_read(const void* data, const void* context, bool by_join) noexcept {
 }
 
 [[gnu::hot]] bool defer_node(uint64_t sequence) noexcept {
-  ThreadState& thread = this_thread;
+  ThreadState& thread = own_state();
   if (!thread.torch_thread || deep.load(std::memory_order_relaxed)) return false;
-  const Call call = call_of(python::own_top_frame(thread.python));
+  const Call call = call_of(python::inlined::own_top_frame(thread.python));
   if (!call.frame || !allocating.contains(call.instruction)) return false;
   DeferredNodes& nodes = thread.deferred;
   const uint64_t node = node_key(thread.torch_thread, sequence);
@@ -278,12 +285,15 @@ void was_read(const void* data, const void* context, bool by_join) noexcept {
 }
 
 [[gnu::hot]] void node_created(uint64_t node, const Activity& activity) noexcept try {
-  ThreadState& thread = this_thread;
+  ThreadState& thread = own_state();
   std::unique_lock lock(tracer_lock);
-  if (!is_on()) return;
+  if (!is_on()) [[unlikely]]
+    return;
   Place place = place_of(thread, kCpu, nullptr, activity);
   Site* site = predicted_site(thread, place);
-  if (!site && !(site = look_up_site(thread, place, activity, lock))) return;
+  if (!site) [[unlikely]] {
+    if (!(site = look_up_site(thread, place, activity, lock))) return;
+  }
   arrive(thread, place, site);
 
   record_nodes(node, 1, site, step_number, activity.backward);
@@ -303,7 +313,10 @@ void adopt(std::vector<OldBlock> (*list)()) {
   lock.lock();
   for (const OldBlock& old : old_blocks)
     if (!blocks.find(old.address) && !freed_during_adoption.contains(old.address))
-      count(blocks[old.address] = {.site = nullptr, .size = old.size, .device = old.device}, +1);
+      count(blocks.insert(old.address, [](const Block&) {}) = {.site = nullptr,
+                                                               .size = old.size,
+                                                               .device = old.device},
+            +1);
   if (!--adoptions) freed_during_adoption.clear();
 }
 
@@ -319,10 +332,7 @@ void start() {
   step_number = 0;
   floor = peak = lowest_floor = live;
   peaks::restart();
-  points.clear();
-  points.reserve(kTimelinePoints);  // or the watcher would see it grow
-  samples_per_point = 1;
-  samples_in_last_point = 0;
+  samples = {};
   on = true;
 }
 
@@ -353,7 +363,7 @@ Sample sample() {
 
 std::vector<Sample> timeline() {
   Locked locked(tracer_lock);
-  return points;
+  return samples.points();
 }
 
 Counters counters() {

@@ -1,4 +1,6 @@
 import copy
+import ctypes
+import random
 import threading
 import warnings
 
@@ -159,6 +161,36 @@ def test_nesting_and_tags_that_outlive_tracing():
         True,
         False,
     ]
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize("seed", range(3))
+@isolated
+def test_blocks_keep_their_tags_as_thousands_come_and_go_in_any_order(seed):
+    chance, kept = random.Random(seed), []
+    with graphtrace.trace():
+        before = live_bytes()
+        for step in range(12):
+            sizes = [chance.randrange(1, 99) for _ in range(chance.choice([9, 900, 9000]))]
+            kept += [(step, torch.empty(size)) for size in sizes]
+            chance.choice([chance.shuffle, list.reverse, list])(kept)
+            del kept[int(len(kept) * chance.choice([0.01, 0.5, 1])) :]
+            assert live_bytes() - before == sum(tensor.nbytes for _, tensor in kept)
+            for born, tensor in chance.sample(kept, min(len(kept), 20)):
+                assert tag(tensor).step == born
+            tensor = None
+            graphtrace.step()
+
+
+@isolated
+def test_a_block_that_was_freed_unseen_goes_when_its_address_is_used_again():
+    with graphtrace.trace():
+        before, first = live_bytes(), torch.empty(64 * MIB, dtype=torch.uint8)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(first))  # so that torch never frees it
+        ctypes.CDLL(None).free(ctypes.c_void_p(first.data_ptr()))
+        second = torch.empty_like(first)
+        assert second.data_ptr() == first.data_ptr()
+        assert live_bytes() - before == 64 * MIB
 
 
 def test_tag_refuses_what_is_no_tensor():
