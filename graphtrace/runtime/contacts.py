@@ -20,8 +20,10 @@ LONGEST_FINISH_SECONDS = 300
 Environment = MutableMapping[str, str]
 
 # It forks first, so that it is nobody's child: the job's os.wait() must not see it.
+# It starts its own session, since conda's Python is built without posix_spawn's `setsid`.
 _PROGRAM = """import os, sys
 if os.fork(): os._exit(0)
+os.setsid()
 sys.path.append(sys.argv[1])
 from graphtrace.supervisor.main import main
 main()"""
@@ -77,7 +79,7 @@ def start_supervisor(orders: Orders) -> int:
                 (os.POSIX_SPAWN_DUP2, orders.listener, 3),
             ],
             # It ends when the job has ended, and not with it.
-            setsid=True,
+            setpgroup=0,
             setsigmask=signal.valid_signals(),
         )
     finally:
