@@ -51,6 +51,13 @@ bool has_only_text_keys(PyObject* dict) {
   return referents == PyDict_GET_SIZE(dict);
 }
 
+// Newer releases of BytesIO refer to their bytes object, which is then counted for itself.
+bool shows_its_bytes(PyTypeObject* base, PyObject* buffer) {
+  bool found = false;
+  traverse(base, buffer, [&](PyObject* each) { found |= PyBytes_CheckExact(each); });
+  return found;
+}
+
 void add_pages(Size& size, const void* address, int64_t bytes) {
   size.data = bytes < kSmallestPaged ? bytes : kernel::resident_bytes(address, bytes);
   size.untouched = bytes - size.data;
@@ -135,7 +142,10 @@ Sizes::Sizes(PythonObjects& python, std::span<const kernel::Mapping> mappings)
 void Sizes::note(Id id, PyObject* object, std::span<PyObject* const> leaves) {
   if (id >= of.size()) of.resize(python_.heap.vertices.size());
   Size &size = of[id], leaf;
-  double bytes = static_cast<double>(shallow(object)), shared = 0;  // a float would stop growing
+  const auto [shape, base, size_of] = facts(object);
+  const bool is_shell = shape == Shape::kBuffer && shows_its_bytes(base, object);
+  // A float would stop growing.
+  double bytes = static_cast<double>(is_shell ? base->tp_basicsize : shallow(object)), shared = 0;
   const auto add = [&](PyObject* each) {
     add_leaf(leaf, each, 1, false);
     bytes += std::exchange(leaf.objects, 0);
@@ -148,9 +158,9 @@ void Sizes::note(Id id, PyObject* object, std::span<PyObject* const> leaves) {
     python::for_each_entry(object, [&](PyObject* key, PyObject*) { add(key); });
   if (Py_TYPE(object)->tp_flags & Py_TPFLAGS_MANAGED_DICT) bytes += kInlineValues;
 
-  const Shape shape = facts(object).shape;
   const Species species = python_.types.of(object).species;
-  if (shape == Shape::kBuffer) size.data = static_cast<int64_t>(std::exchange(bytes, 0));
+  if (shape == Shape::kBuffer && !is_shell)
+    size.data = static_cast<int64_t>(std::exchange(bytes, 0));
   if (species == Species::kArray || species == Species::kBytes || shape == Shape::kMap ||
       shape == Shape::kImage || shape == Shape::kCanvas)
     with_buffers_.push_back(id);

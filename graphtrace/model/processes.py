@@ -5,13 +5,14 @@ import time
 from typing import NamedTuple
 
 PF_FORKNOEXEC = 0x40
+COPY_NAME = b"(graphtrace-copy"  # from csrc/capture/copy.cpp
 
 
 class Stat(NamedTuple):
     parent: int
     ticks_at_start: int  # tells it from a later process with its pid
     is_dead: bool
-    is_capture: bool  # a copy of its parent, which alone asks for no signal when it ends
+    is_capture: bool  # a copy of a job's process
     is_forked: bool  # and has not called exec()
 
     @property
@@ -32,14 +33,15 @@ def read(pid: int, name: str) -> bytes:
 
 
 def stat(pid: int) -> Stat | None:
-    if not (fields := read(pid, "stat").rpartition(b")")[2].split()):
+    name, _, rest = read(pid, "stat").rpartition(b")")
+    if not (fields := rest.split()):
         return None
     # A process whose first thread has ended shows as a zombie while its other threads run.
     is_dead = fields[0] in b"ZX" and int(fields[17]) < 2
     is_forked = bool(int(fields[6]) & PF_FORKNOEXEC)
-    return Stat(
-        int(fields[1]), int(fields[19]), is_dead, is_forked and not int(fields[35]), is_forked
-    )
+    # A copy asks for no signal at its end, even before it has its name. An orphan is given one.
+    is_capture = is_forked and (not int(fields[35]) or name.endswith(COPY_NAME))
+    return Stat(int(fields[1]), int(fields[19]), is_dead, is_capture, is_forked)
 
 
 def is_alive(pid: int, then: Stat | None) -> bool:

@@ -1,7 +1,11 @@
 """Limits and kills, read from a made-up /proc and /sys."""
 
+import subprocess
+import sys
+
 import pytest
 
+from graphtrace.model import processes
 from graphtrace.supervisor import machine
 
 PID, GIB = 2**30, 1 << 30
@@ -42,3 +46,17 @@ def test_only_a_new_and_recent_kill_counts(root):
     (file,) = [each for each in root.rglob("memory.*") if "oom_kill" in each.read_text()]
     file.write_text("oom_kill 2")
     assert kills.happened_within(5, now=1) and not kills.happened_within(5, now=7)
+
+
+@pytest.mark.parametrize("name", ["graphtrace-copy", "pt_data_worker"])
+def test_a_copy_that_outlives_its_process_is_not_taken_for_part_of_the_job(name):
+    source = f"""import os
+if not os.fork():
+    with open("/proc/self/comm", "w") as file: file.write({name!r})
+    print(os.getpid(), flush=True)
+    os.read(0, 1)"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", source], **pipes) as parent:
+        orphan = int(parent.stdout.readline())
+        parent.wait()
+        assert processes.stat(orphan).is_capture == (name == "graphtrace-copy")
