@@ -23,7 +23,7 @@ class Usage:
 
     @property
     def may_be_used(self) -> bool:
-        return self.has(Way.WHOLE, Way.LOOKED_UP, Way.INDEXED, Way.EMPTIED)
+        return self.has(Way.WHOLE, Way.LOOKED_UP, Way.INDEXED, Way.EMPTIED, Way.DELETED)
 
     def reads_again(self, is_unseen: bool) -> bool:
         """`is_unseen` is for memory that no op is seen to read. There the source decides."""

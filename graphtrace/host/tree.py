@@ -58,9 +58,10 @@ class Member:
         if len(self.captures) > MOST_CAPTURES:
             self.captures.remove(min(self.captures[1:-1], key=lambda e: sum(e.resident)))
 
-    def like(self, resident: Resident) -> Figures | None:
+    def like(self, resident: Resident, tensors: int) -> Figures | None:
         def distance(seen: Figures) -> int:
-            return sum(abs(a - b) for a, b in zip(seen.resident, resident, strict=True))
+            pairs = zip((*seen.resident, seen.tensors), (*resident, tensors), strict=True)
+            return sum(abs(a - b) for a, b in pairs)
 
         return min(reversed(self.captures), key=distance, default=None)
 
@@ -78,6 +79,12 @@ class State(NamedTuple):
     def own(self) -> int:
         """The anonymous memory that it has allocated itself."""
         return max(self.resident.anonymous - (self.member.inherited or 0), 0)
+
+    @property
+    def fullness(self) -> int:
+        """Without libraries, whose pages come and go with what other programs do."""
+        maps_data = any(each.mapped >= causes.SMALLEST_MAPPED for each in self.member.captures)
+        return self.share.anonymous + self.share.shared + self.resident.file * maps_data
 
     def causes(self, seen: Figures | None) -> Causes:
         parts = causes.anonymous_causes(self.resident.anonymous, self.tensors, seen)
@@ -155,8 +162,7 @@ class TreeMemory:
             if not member.start or time < member.first_seen + SECONDS_TO_START:
                 member.start = state
         total, self._sampled_at = sum(sum(each.share) for each in states), time
-        # Its share of the libraries moves as unrelated programs start and end.
-        own = total + sum(each.resident.file - each.share.file for each in states)
+        own = sum(each.fullness for each in states)
         self._highest = max(self._highest, own)
         if own >= NEARLY_FULLEST * self._highest:
             self._fullest, self._time = states, time
@@ -172,7 +178,7 @@ class TreeMemory:
         copied = sum(each.share.anonymous - each.own for each in states)
         children = sum(each.member.inherited is not None for each in states)
         for state in sorted(states, key=lambda each: -sum(each.share)):
-            member, seen = state.member, state.member.like(state.resident)
+            member, seen = state.member, state.member.like(state.resident, state.tensors)
             own, gained = _own_and_gained(state, seen)
             if member.inherited is not None and copied > 0:
                 gained[Cause.COPY_ON_WRITE] = copied // children

@@ -149,7 +149,8 @@ def _host_figures(message: Message, heap: Heap) -> Figures:
     numbers = {name: column.item() for name, column in message.table("host").items()}
     recent = heap.moment.timeline[-RECENT_POINTS:]
     is_all_on_cpu = (heap.buffers.device == heap.string_id("cpu")).all()
-    highest = max((each.peak for each in recent if is_all_on_cpu), default=0)
+    # The second highest, since a peak that came once, as in loading, is not used again.
+    highest = min(sorted(each.peak for each in recent if is_all_on_cpu)[-2:], default=0)
     return Figures(
         resident=read_resident(message),
         tensor_objects=NODE_WEIGHT * len(heap.nodes.key) + TENSOR_OBJECTS * len(heap.tensors.used),

@@ -29,6 +29,7 @@ class Way(StrEnum):
     INDEXED = "indexed"
     LOOKED_UP = "looked up"
     EMPTIED = "emptied"
+    DELETED = "deleted"  # by `del`, whole or in part
     BOUNDED = "bounded"  # its length decides whether to add or to remove
     RECENT = "recent"  # a slice, or a fixed position
 
@@ -89,6 +90,8 @@ def _called(node: ast.AST) -> str | None:
 
 def _way(node: ast.expr, around: list[ast.AST], body: ast.AST, name: str) -> Way | None:
     parent = around[-1]
+    if any(isinstance(getattr(each, "ctx", None), ast.Del) for each in (node, parent)):
+        return None if getattr(parent, "slice", None) is node else Way.DELETED
     if isinstance(getattr(node, "ctx", None), ast.Store):
         is_in_loop = any(isinstance(each, ast.For | ast.While) for each in around)
         is_first = not is_in_loop and getattr(body, "name", "__init__") == "__init__"

@@ -13,7 +13,8 @@ from graphtrace.supervisor import machine
 from graphtrace.supervisor.descendants import Family, command_of
 
 SHORTEST_WAIT, LONGEST_WAIT = 0.2, 30.0
-# A reading walks page tables. After the first seconds of that, it takes this share of one core.
+# A reading walks page tables. After a second of that, it takes this share of one core. Forked
+# workers have a second of their own, since a slow start may use up the first.
 FREE_SECONDS, SHARE_OF_A_CORE = 1.0, 0.01
 SHARE_FOR_NEWCOMERS = 0.1  # or a worker could come and go unseen
 MOST_UNREAD = 1000
@@ -32,11 +33,13 @@ class Meter:
 
     def _run(self) -> None:
         known, read_at, cost = set[int](), 0.0, 0.0
+        spent = {False: 0.0, True: 0.0}  # without workers, and with
         while True:
             before, members = time.thread_time(), self._members()
             own = {pid for pid, stat in members.items() if not stat.is_capture}
             share = SHARE_OF_A_CORE if own <= known else SHARE_FOR_NEWCOMERS
-            is_free = before < FREE_SECONDS
+            has_workers = any(members[pid].is_forked for pid in own)
+            is_free = spent[has_workers] < FREE_SECONDS
             is_due = is_free or time.monotonic() - read_at >= min(cost / share, LONGEST_WAIT)
             looking = time.thread_time() - before
             if is_due and (reading := self._read(members) or self._read(self._members())):
@@ -44,6 +47,7 @@ class Meter:
                 known = own
             if is_due:
                 read_at, cost = time.monotonic(), time.thread_time() - before
+                spent[has_workers] += cost
             time.sleep(max(SHORTEST_WAIT, 0 if is_free else looking / SHARE_OF_A_CORE))
 
     def _members(self) -> dict[int, processes.Stat]:
@@ -64,11 +68,13 @@ class Meter:
             if not stat.is_capture
         }
         # A capture's copy has taken a share of its parent's pages, which goes back to the parent.
+        # The copy frees pages between the two readings, so that is exact only without workers.
+        has_workers = any(each.is_forked for each in found.values())
         for pid in members.keys() - found.keys():
             if parent := found.get(members[pid].parent):
-                taken = pages[pid].share._replace(
-                    anonymous=max(pages[pid].share.anonymous - pages[pid].private, 0)
-                )
+                shared = max(pages[pid].share.anonymous - pages[pid].private, 0)
+                anonymous = shared if has_workers else parent.resident.anonymous
+                taken = pages[pid].share._replace(anonymous=anonymous)
                 sums = zip(parent.share, taken, parent.resident, strict=True)
                 share = Resident(*(min(own + back, most) for own, back, most in sums))
                 found[members[pid].parent] = parent._replace(share=share)

@@ -73,6 +73,17 @@ def test_a_killed_job_opens_with_its_memory_and_owns_up_to_what_no_capture_saw()
     assert "killed the job" in first and "train.frames" in largest
 
 
+def test_the_fullest_moment_ignores_library_pages_that_the_kernel_takes_back():
+    memory = TreeMemory()
+    member = memory.member(1, 1)
+    for time, file, tensors in (1, 300, 500), (2, 100, 0):
+        resident = Resident(800 * MIB, file * MIB)
+        member.examined(Figures(1, resident, tensors * MIB, freed=(500 - tensors) * MIB), {})
+        memory.read(TreeReading(time, {1: Usage("python", 0, False, resident, resident)}))
+        memory.hear(member, Word(time, 0, resident, tensors * MIB), is_capture=True)
+    assert memory.section().trimmable == 500 * MIB
+
+
 def test_the_timeline_of_a_long_job_stays_short_and_keeps_its_highest_point():
     memory = TreeMemory()
     for time in range(1, 5000):

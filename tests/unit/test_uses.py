@@ -22,6 +22,9 @@ LOOP = "kept = []\nfor x in data:\n    kept.append(x)\n"
         ("    kept[-10:]", [Way.RECENT]),
         ("    if len(kept) > limit: kept.pop(0)", [Way.BOUNDED, Way.EMPTIED]),
         ("    if x in kept: pass", [Way.LOOKED_UP]),
+        ("del kept", [Way.DELETED]),
+        ("    del kept[0]", [Way.DELETED]),
+        ("del other[kept]", []),
     ],
 )
 def test_ways(code, ways):
