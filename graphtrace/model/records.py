@@ -3,12 +3,14 @@
 import dataclasses
 import enum
 import functools
+import operator
 import types
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 Kind = TypeVar("Kind")
+Reader = Callable[[Any], Any]
 
 
 class Record:
@@ -43,28 +45,42 @@ def to_json(value: Any) -> Any:
 
 def from_json(kind: type[Kind], data: Any) -> Kind:
     """Raises TypeError, ValueError or LookupError where the data does not fit."""
-    made: Kind = _convert(kind, data)
+    made: Kind = _reader(typing.cast(type, kind))(data)
     return made
 
 
-_hints = functools.cache(typing.get_type_hints)
+@functools.cache
+def _field_readers(kind: Any) -> dict[str, Reader]:
+    return {name: _reader(hint) for name, hint in typing.get_type_hints(kind).items()}
 
 
-def _convert(kind: Any, data: Any) -> Any:
+@functools.cache
+def _reader(kind: Any) -> Reader:
+    """Made once for each type, since a run of many ranks has millions of values."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):
-        return None if data is None else _convert(arguments[0], data)
-    if origin is dict:
-        return {key: _convert(arguments[1], each) for key, each in dict(data).items()}
     if origin is not None:
-        return origin(_convert(arguments[0], each) for each in data)
+        inner = _reader(arguments[1] if origin is dict else arguments[0])
+        if origin in (types.UnionType, typing.Union):
+            return lambda data: None if data is None else inner(data)
+        if origin is dict:
+            return lambda data: {key: inner(each) for key, each in dict(data).items()}
+        return lambda data: origin(map(inner, data))
     if dataclasses.is_dataclass(kind) and isinstance(kind, type):
-        hints = _hints(kind)
-        return kind(**{name: _convert(hints[name], data[name]) for name in hints if name in data})
+        return lambda data: kind(
+            **{
+                name: read(data[name])
+                for name, read in _field_readers(kind).items()
+                if name in data
+            }
+        )
     if issubclass(kind, tuple):  # a named one
-        return kind(*map(_convert, _hints(kind).values(), data))
+        return lambda data: kind(*map(operator.call, _field_readers(kind).values(), data))
     if issubclass(kind, enum.Enum):
-        return kind(data)
-    if not isinstance(data, int | float if kind in (int, float) else kind):
+        return typing.cast(Reader, kind)
+    return functools.partial(_checked, kind, (int, float) if kind in (int, float) else (kind,))
+
+
+def _checked(kind: type, accepted: tuple[type, ...], data: Any) -> Any:
+    if not isinstance(data, accepted):
         raise TypeError(f"expected {kind.__name__}, not {type(data).__name__}")
     return data
