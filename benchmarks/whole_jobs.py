@@ -152,6 +152,7 @@ def one_rank(rank: int, steps: int) -> list[float]:
 
     import graphtrace
 
+    gc.disable()  # a full collection pauses a job whether or not it is watched
     logging.getLogger("graphtrace").disabled = True
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(RANKS))
     optimizer, kept, pauses = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))]), [], []
