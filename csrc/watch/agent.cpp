@@ -14,6 +14,7 @@ namespace graphtrace::agent {
 namespace {
 
 constexpr double kTick = 0.2, kLongestJoin = 2;
+constexpr double kWorkerTick = 0.5;  // one supervisor may hear from hundreds
 constexpr size_t kStackBytes = 4 << 20;  // on_leak runs on it
 
 Duties duties;
@@ -66,7 +67,7 @@ void* run(void*) {
   for (double due = seconds(); goes_on(); sleep_until(due)) try {
       uint8_t wishes = 0;
       if (seconds() >= due && !endings::is_terminated()) {
-        due = seconds() + kTick;
+        due = seconds() + (facts::get().identity.worker >= 0 ? kWorkerTick : kTick);
         endings::cover_sigterm();
         if (const int64_t now = tracer::counters().step; std::exchange(step, now) == now)
           tracer::sample();
