@@ -21,6 +21,7 @@ MIB = 1 << 20
 TIMED_JOBS = ("verdict.lightning_auroc", "verdict.generate")
 PEAK, COPY = "the job's peak, MiB", "one copy's own memory, MiB"
 RANKS, STEP_SECONDS = 64, 0.05
+PAIRS = 7
 
 LONG_JOB = """
 import sys, torch
@@ -180,13 +181,13 @@ def synchronous_ranks(seconds: float, at_once: int = 16) -> float:
 
 def measure(seconds: float) -> dict[str, dict[str, float]]:
     ratios = {
-        job.run: wall_ratio(job.command(), job.environment(), pairs=3)
+        job.run: wall_ratio(job.command(), job.environment(), PAIRS)
         for job in JOBS
         if job.name in TIMED_JOBS
     }
     for leaks, name in ((False, "healthy"), (True, "leaking")):
-        ratios[f"a {name} transformer, {seconds:g} s"] = long_job_ratio(seconds, leaks, pairs=3)
-    ratios["16 DataLoader workers"] = workers_ratio(pairs=3)
+        ratios[f"a {name} transformer, {seconds:g} s"] = long_job_ratio(seconds, leaks, PAIRS)
+    ratios["16 DataLoader workers"] = workers_ratio(PAIRS)
     ratios[f"{RANKS} synchronous ranks, simulated, {2 * seconds:g} s"] = synchronous_ranks(
         2 * seconds
     )
