@@ -21,7 +21,7 @@ MIB = 1 << 20
 TIMED_JOBS = ("verdict.lightning_auroc", "verdict.generate")
 PEAK, COPY = "the job's peak, MiB", "one copy's own memory, MiB"
 RANKS, STEP_SECONDS = 64, 0.05
-PAIRS = 7
+PAIRS = 5
 
 LONG_JOB = """
 import sys, torch

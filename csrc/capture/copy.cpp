@@ -1,6 +1,7 @@
 #include "capture/copy.h"
 
 #include <fcntl.h>
+#include <sched.h>
 #include <setjmp.h>
 #include <signal.h>
 #include <sys/mman.h>
@@ -120,6 +121,14 @@ int64_t try_to_trim() {
   return freed;
 }
 
+// The kernel spreads several copies evenly over the cores, whatever their priority.
+void leave_core(int core) {
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof cores, &cores) || CPU_COUNT(&cores) < 2) return;
+  CPU_CLR(core, &cores);
+  sched_setaffinity(0, sizeof cores, &cores);
+}
+
 void become_expendable(bool in_background) {
   prctl(PR_SET_NAME, "graphtrace-copy");
   if (const int file = open("/proc/self/oom_score_adj", O_WRONLY); file >= 0) {
@@ -139,10 +148,11 @@ void become_expendable(bool in_background) {
   handle(SIGALRM, exit_if_asleep);
 }
 
-[[noreturn]] void run_copy(Request& request, const std::vector<int>& sockets,
-                           bool in_background) noexcept try {
+[[noreturn]] void run_copy(Request& request, const std::vector<int>& sockets, Urgency urgency,
+                           int jobs_core) noexcept try {
   tracer::on = false;
-  become_expendable(in_background);
+  if (urgency != Urgency::kAwaited) leave_core(jobs_core);
+  become_expendable(urgency == Urgency::kBackground);
   set_watchdog(1);
   close_files_except(sockets);
   if (request.host) request.host->read_mappings(), request.host->freed = try_to_trim();
@@ -157,7 +167,7 @@ void become_expendable(bool in_background) {
 }  // namespace
 
 std::optional<pid_t> capture_in_copy(Request request, const std::vector<int>& sockets,
-                                     bool in_background) {
+                                     Urgency urgency) {
   const bool uses_rdma = has_rdma_device_open();
   if (uses_rdma && !kernel_copies_pinned_pages()) return std::nullopt;
   request.others.exist = false;
@@ -168,11 +178,12 @@ std::optional<pid_t> capture_in_copy(Request request, const std::vector<int>& so
   sigset_t all, before;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
+  const int core = sched_getcpu();
   // Not fork(), which runs every library's at-fork handlers and asks for a SIGCHLD.
   const auto pid = static_cast<pid_t>(syscall(SYS_clone, 0, 0, 0, 0, 0));
   if (!pid) {
     tracer_lock.unlock();
-    run_copy(request, sockets, in_background);
+    run_copy(request, sockets, urgency, core);
   }
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
   return pid > 0 ? std::optional(pid) : std::nullopt;

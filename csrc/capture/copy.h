@@ -12,11 +12,15 @@
 
 namespace graphtrace {
 
+// A copy that nobody awaits keeps off the job's core. One in the background also has a low
+// priority.
+enum class Urgency { kBackground, kOrdinary, kAwaited };
+
 // The copy writes the capture to each of `sockets`. Returns its pid, or nothing if this process
 // cannot safely be copied. It sends no SIGCHLD and wait() does not see it: reap it with __WCLONE.
 // Needs the GIL.
 std::optional<pid_t> capture_in_copy(Request request, const std::vector<int>& sockets,
-                                     bool in_background);
+                                     Urgency urgency);
 
 bool send_all(int socket, std::string_view bytes);
 

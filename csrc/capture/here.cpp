@@ -37,7 +37,7 @@ std::string capture_here(Request request, bool list_cuda_blocks) {
   std::optional<pid_t> copy;
   std::string message;
   if (!socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends)) {
-    copy = capture_in_copy(request, {ends[1]}, /*in_background=*/false);
+    copy = capture_in_copy(request, {ends[1]}, Urgency::kAwaited);
     close(ends[1]);
     if (copy) message = read_from_copy(ends[0], *copy);
     close(ends[0]);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <span>
 
 #include "capture/python_types.h"
 #include "compat/python.h"
@@ -21,8 +22,10 @@ void add(HashMap<bool>& names, PyObject* constant, Py_ssize_t longest = kLongest
   if (PyUnicode_Check(constant)) {
     if (PyUnicode_GET_LENGTH(constant) <= longest) names[hash_of(python::utf8(constant))];
   } else if (PyTuple_CheckExact(constant)) {
-    for (Py_ssize_t at = 0; at < Py_SIZE(constant); ++at)
-      add(names, PyTuple_GET_ITEM(constant, at));
+    for_each_ahead(
+        std::span(PySequence_Fast_ITEMS(constant), Py_SIZE(constant)),
+        [] [[gnu::always_inline]] (PyObject* item) { prefetch(item); },
+        [&](PyObject* item) { add(names, item); });
   } else if (PyCode_Check(constant)) {
     const auto* code = reinterpret_cast<PyCodeObject*>(constant);
     for (PyObject* part : {code->co_consts, code->co_names})

@@ -6,6 +6,24 @@
 #include "capture/torch_objects.h"
 
 namespace graphtrace {
+namespace {
+
+[[gnu::always_inline]] inline void prefetch_object(const void* object) {
+  if (!object) return;
+  __builtin_prefetch(object);
+  __builtin_prefetch(static_cast<const char*>(object) + 64);
+}
+
+// What vertex() reads.
+struct Fetch {
+  const Heap& heap;
+  [[gnu::always_inline]] void operator()(PyObject* object) const {
+    prefetch_object(object);
+    heap.ids.prefetch(address_of(object));
+  }
+};
+
+}  // namespace
 
 PythonObjects::PythonObjects(Heap& heap, OtherThreads others, PyObject* subject)
     : heap(heap),
@@ -44,11 +62,14 @@ void PythonObjects::walk(const std::vector<PyObject*>& tracked,
   heap.edges.reserve(tracked.size() * 3);
   add_roots();
   for (python::Frame* frame : ended_frames | std::views::reverse) add_frame(frame);
-  for_each_prefetched(heap.ids, tracked, [&](PyObject* object) { vertex(object); });
+  for_each_ahead(tracked, Fetch{heap}, [&](PyObject* object) { vertex(object); });
   python::for_each_tracked(/*frozen=*/true, [&](PyObject* object) {
     if (const Id id = vertex(object); id != kNone) heap.vertices[id].flags |= kFrozen;
   });
-  for (Id id = 0; id < heap.vertices.size(); ++id) expand(id);
+  for (Id id = 0; id < heap.vertices.size(); ++id) {
+    if (id + 4 < heap.vertices.size()) prefetch_object(heap.vertices[id + 4].object);
+    expand(id);
+  }
   running_frames_.for_each([&](uint64_t frame, Id id) {
     claim_temporaries(id, reinterpret_cast<python::Frame*>(frame));
   });
@@ -110,7 +131,7 @@ void PythonObjects::expand_object(Id id, PyObject* object) {
   if (PyObject_IS_GC(object)) {
     referents_.clear();
     traverse(Py_TYPE(object), object, [&](PyObject* target) { referents_.push_back(target); });
-    for_each_prefetched(heap.ids, referents_, [&](PyObject* target) {
+    for_each_ahead(referents_, Fetch{heap}, [&](PyObject* target) {
       if (auto native = std::ranges::find(native_referents_, target);
           native != native_referents_.end())
         *native = nullptr;

@@ -28,7 +28,9 @@ class HashMap {
 
   size_t size() const { return size_; }
 
-  void prefetch(uint64_t key) const { __builtin_prefetch(&slots_[home(key)], 1); }
+  [[gnu::always_inline]] void prefetch(uint64_t key) const {
+    __builtin_prefetch(&slots_[home(key)], 1);
+  }
 
   Value* find(uint64_t key) {
     Slot& slot = slots_[position(key)];
@@ -111,14 +113,22 @@ class HashMap {
   size_t size_ = 0;
 };
 
-// Visits items whose keys will be looked up in `map`, fetching their slots a few items ahead.
-template <class Map, class Items, class Visit, class Key = decltype(&address_of)>
-void for_each_prefetched(Map& map, const Items& items, Visit visit, Key key = address_of) {
+// Visits items, and has `fetch` ask for what each will read a few items before its turn.
+template <class Items, class Fetch, class Visit>
+void for_each_ahead(const Items& items, Fetch fetch, Visit visit) {
   constexpr size_t kAhead = 12;
+  for (size_t at = 0; at < items.size() && at < kAhead; ++at) fetch(items[at]);
   for (size_t at = 0; at < items.size(); ++at) {
-    if (at + kAhead < items.size()) map.prefetch(key(items[at + kAhead]));
+    if (at + kAhead < items.size()) fetch(items[at + kAhead]);
     visit(items[at]);
   }
+}
+
+// For items whose keys will be looked up in `map`.
+template <class Map, class Items, class Visit, class Key = decltype(&address_of)>
+void for_each_prefetched(Map& map, const Items& items, Visit visit, Key key = address_of) {
+  for_each_ahead(
+      items, [&] [[gnu::always_inline]] (const auto& item) { map.prefetch(key(item)); }, visit);
 }
 
 }  // namespace graphtrace

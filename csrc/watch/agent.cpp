@@ -14,7 +14,7 @@ namespace graphtrace::agent {
 namespace {
 
 constexpr double kTick = 0.2, kLongestJoin = 2;
-constexpr double kWorkerTick = 0.5;  // one supervisor may hear from hundreds
+constexpr double kWorkerTick = 0.5;      // one supervisor may hear from hundreds
 constexpr size_t kStackBytes = 4 << 20;  // on_leak runs on it
 
 Duties duties;

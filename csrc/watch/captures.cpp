@@ -20,6 +20,7 @@ using facts::Occasion;
 // This many may run before the time limits apply. After that, the pauses take at most 0.25% of the
 // job's time, and the copies 5% of one core.
 constexpr double kFreeCaptures = 12, kTimePerPause = 400, kTimePerCopy = 20;
+constexpr double kRecentInCopies = 8;
 constexpr double kLongestWaitForThreads = 0.005;
 
 struct State {
@@ -44,13 +45,19 @@ void write_segments(Wire& wire) {
       "in_pool", &Segment::in_pool);
 }
 
+Urgency urgency_of(const Order& order) {
+  if (order.occasion == Occasion::kGrowth) return Urgency::kBackground;
+  const bool goes_on = order.occasion == Occasion::kFrameExit && !order.is_parting;
+  return goes_on ? Urgency::kOrdinary : Urgency::kAwaited;
+}
+
 void send_heap(const Order& order, const std::vector<int>& sockets, bool list_cuda_blocks) {
   Request request{.ended_frames = order.ended_frames, .host = host::figures_now()};
   if (order.is_parting || order.occasion == Occasion::kEnd) request.host->read_mappings();
   if (list_cuda_blocks) request.cuda_blocks = hooks::cuda_blocks();
   if (order.on_agent) wait_for_tensor_destructors(kLongestWaitForThreads);
   request.others = wait_for_other_threads(kLongestWaitForThreads);
-  if (const auto copy = capture_in_copy(request, sockets, order.occasion == Occasion::kGrowth)) {
+  if (const auto copy = capture_in_copy(request, sockets, urgency_of(order))) {
     const std::lock_guard locked(state->lock);
     state->copies.push_back(*copy);
   } else if (!order.on_agent && (request.others = wait_for_other_threads(0.5)).at_rest) {
@@ -69,7 +76,7 @@ void account(double pause) {
   {
     const std::lock_guard locked(state->lock);
     state->allowance = std::max(state->allowance - 1, 0.0);
-    state->latest = {now, std::max(state->latest.most_live, now.live), pause, host};
+    state->latest = {now, std::max(state->latest.most_live, now.live), pause, host, seconds()};
   }
   Locked locked(tracer_lock);
   piles::captured();
@@ -130,6 +137,11 @@ bool may_take(size_t most_copies) {
   const double earned = (now - std::exchange(state->counted_at, now)) / price;
   state->allowance = std::min(kFreeCaptures, state->allowance + earned);
   return state->allowance >= 1;
+}
+
+bool is_recent() {
+  const std::lock_guard locked(state->lock);
+  return seconds() - state->latest.time < kRecentInCopies * state->copy_seconds;
 }
 
 int64_t host_bytes() { return kernel::resident().total() - tracer::counters().live_on_cpu; }

@@ -28,6 +28,9 @@ void take(const Order& order);
 // Whether the budget has a capture left, and fewer copies than this are at work. Thread-safe.
 bool may_take(size_t most_copies);
 
+// Whether the last capture is so recent that another must have a strong reason.
+bool is_recent();
+
 // Returns how many copies are still at work. Thread-safe.
 size_t reap();
 
@@ -39,6 +42,7 @@ struct Latest {
   int64_t most_live = 0;  // at any capture
   double pause = 0.02;
   int64_t host = 0;
+  double time = 0;
 };
 const Latest& latest();
 

@@ -28,6 +28,7 @@ constexpr uint64_t kFirstClock = 1024;  // likewise, in allocations
 constexpr int64_t kSampledOps = 4000;
 constexpr int64_t kSmallestChildGrowth = 1 << 20;
 constexpr int64_t kSmallestHostRise = 32 << 20, kSmallestChildHostRise = 64 << 20;
+constexpr int64_t kSmallPile = 512 << 10;
 constexpr size_t kMostCopies = 3;
 constexpr uint64_t kFailuresCaptured = 3;
 
@@ -112,12 +113,13 @@ void start_agent();
 
 struct Pile {
   Ref<Site> site;
-  bool is_new = false, is_within_step = false;
+  bool is_new = false, is_small = false, is_within_step = false;
 
   Pile() {
     Locked locked(tracer_lock);
     if (!(site = std::exchange(piles::rung, {}))) return;
     is_new = !site->was_captured;
+    is_small = piles::weight(*site.get()) < kSmallPile;
     is_within_step = site->live_bytes > 2 * site->bytes_at_boundary;
   }
   ~Pile() {
@@ -143,7 +145,9 @@ void attend(bool at_step, bool on_agent) {
   if (pile.site) {
     state->has_rung = true;
     reads::sample(kSampledOps);
-    want(pile.is_new ? kMostCopies : 1);
+    // Every metric makes small piles. One that goes on growing rings again.
+    if (!(pile.is_small && state->has_looked && captures::is_recent()))
+      want(pile.is_new ? kMostCopies : 1);
   }
   const int64_t done = now.step > known.at_start.step ? now.step - known.at_start.step
                                                       : progress(now, known.at_start);

@@ -13,9 +13,9 @@ from graphtrace.supervisor import machine
 from graphtrace.supervisor.descendants import Family, command_of
 
 SHORTEST_WAIT, LONGEST_WAIT = 0.2, 30.0
-# A reading walks page tables. After a second of that, it takes this share of one core. Forked
-# workers have a second of their own, since a slow start may use up the first.
-FREE_SECONDS, SHARE_OF_A_CORE = 1.0, 0.01
+# A reading walks page tables. After its free seconds, it takes this share of one core. Forked
+# workers have their own and more, since only a reading shows what they copy.
+FREE_SECONDS, FREE_SECONDS_WITH_WORKERS, SHARE_OF_A_CORE = 0.3, 1.0, 0.01
 SHARE_FOR_NEWCOMERS = 0.1  # or a worker could come and go unseen
 MOST_UNREAD = 1000
 
@@ -33,13 +33,13 @@ class Meter:
 
     def _run(self) -> None:
         known, read_at, cost = set[int](), 0.0, 0.0
-        spent = {False: 0.0, True: 0.0}  # without workers, and with
+        free = {False: FREE_SECONDS, True: FREE_SECONDS_WITH_WORKERS}
         while True:
             before, members = time.thread_time(), self._members()
             own = {pid for pid, stat in members.items() if not stat.is_capture}
             share = SHARE_OF_A_CORE if own <= known else SHARE_FOR_NEWCOMERS
             has_workers = any(members[pid].is_forked for pid in own)
-            is_free = spent[has_workers] < FREE_SECONDS
+            is_free = free[has_workers] > 0
             is_due = is_free or time.monotonic() - read_at >= min(cost / share, LONGEST_WAIT)
             looking = time.thread_time() - before
             if is_due and (reading := self._read(members) or self._read(self._members())):
@@ -47,7 +47,7 @@ class Meter:
                 known = own
             if is_due:
                 read_at, cost = time.monotonic(), time.thread_time() - before
-                spent[has_workers] += cost
+                free[has_workers] -= cost
             time.sleep(max(SHORTEST_WAIT, 0 if is_free else looking / SHARE_OF_A_CORE))
 
     def _members(self) -> dict[int, processes.Stat]:
