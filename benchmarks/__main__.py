@@ -108,7 +108,7 @@ def main() -> None:
     extension()
     hardware = "the CPU"
     if options.device == "cuda":
-        hardware = cuda_double.gpu_name() or DOUBLE
+        hardware = gpu.name if (gpu := cuda_double.gpu()) else DOUBLE
         os.environ.update(cuda_double.environment())  # before the first worker starts
     results: dict[str, Any] = {
         "hardware": hardware,

@@ -27,6 +27,7 @@ class Job:
     run: str
     expect: str
     card: int | None = None
+    fills_the_card: bool = False
     env: dict[str, str] = field(default_factory=dict)
     names: list[str] = field(default_factory=list)
     says: list[str] = field(default_factory=list)
@@ -38,8 +39,9 @@ class Job:
         return [str(PROGRAMS / script), *arguments]
 
     def environment(self) -> dict[str, str]:
-        device = cuda_double.card(self.card) if self.card else {"CUDA_VISIBLE_DEVICES": ""}
-        return os.environ | self.env | device | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        card = cuda_double.card if self.fills_the_card else cuda_double.limited
+        device = card(self.card) if self.card else {"CUDA_VISIBLE_DEVICES": ""}
+        return os.environ | device | self.env | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
 JOBS = [

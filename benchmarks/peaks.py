@@ -75,7 +75,7 @@ def _is_near(claimed: int, true: int) -> bool:
 
 
 def _python(folder: Path, *words: str) -> str:
-    environment = os.environ | cuda_double.card(4000) | {"OMP_NUM_THREADS": "1"}
+    environment = os.environ | cuda_double.limited(4000) | {"OMP_NUM_THREADS": "1"}
     command = [sys.executable, *words]
     return subprocess.run(
         command, cwd=folder, env=environment, capture_output=True, text=True

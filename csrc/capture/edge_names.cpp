@@ -148,7 +148,7 @@ class Namer {
       name_entry(keys, name, value);
     name_members(object);
 
-    if (PyDict_Check(object)) {
+    if (python::is_any_dict(object)) {
       name_dict(id, object);
     } else if (PyList_Check(object) || PyTuple_Check(object)) {
       name_sequence(object);

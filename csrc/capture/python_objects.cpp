@@ -180,8 +180,10 @@ void PythonObjects::claim_temporaries(Id id, python::Frame* frame) {
     auto* object = static_cast<PyObject*>(heap.vertices[target].object);
     if (object != slot) continue;
     // What a loop or a comprehension keeps there. Other slots may be left from earlier statements.
-    const bool is_lasting = PyIter_Check(object) || PyMethod_Check(object) ||
-                            PyList_CheckExact(object) || PyDict_CheckExact(object);
+    const bool is_lasting =
+        PyIter_Check(object) || PyMethod_Check(object) || PyList_CheckExact(object) ||
+        PyDict_CheckExact(object) ||
+        (PY_MINOR_VERSION >= 15 && PyTuple_CheckExact(object));  // needs no iterator
     if (!stack.depth_known && !is_lasting) continue;
     // Such as `total` during `total += step()`, which is no second owner to a programmer.
     if (heap.vertices[target].kind == Kind::kTensor && Py_REFCNT(object) > 1)

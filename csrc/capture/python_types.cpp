@@ -41,7 +41,7 @@ TypeFacts PythonTypes::examine(PyObject* object) {
                           : PyType_IS_GC(type)           ? Species::kPlain
                                                          : Species::kLeaf;
   const int flags =
-      (PyDict_Check(object) ? kMapping : 0) | (has_reset_method(type) ? kResettable : 0) |
+      (python::is_any_dict(object) ? kMapping : 0) | (has_reset_method(type) ? kResettable : 0) |
       (is(classes.module) ? kModule : 0) | (is(classes.parameter) ? kParameter : 0) |
       (is(classes.optimizer) ? kOptimizer : 0) | (is(classes.thread_local_) ? kThreadLocal : 0);
   const std::string_view name = type->tp_name;

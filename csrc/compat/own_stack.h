@@ -4,8 +4,8 @@
 
 #include "compat/python.h"
 
-#if PY_VERSION_HEX < 0x030B0000 || PY_VERSION_HEX >= 0x030F0000 || defined(Py_GIL_DISABLED)
-#error "graphtrace supports CPython 3.11 to 3.14, with the GIL"
+#if PY_VERSION_HEX < 0x030B0000 || PY_VERSION_HEX >= 0x03100000 || defined(Py_GIL_DISABLED)
+#error "graphtrace supports CPython 3.11 to 3.15, with the GIL"
 #endif
 
 #undef HAVE_STD_ATOMIC  // C's <stdatomic.h> is not C++; the fallback has the same layout
@@ -24,8 +24,8 @@ namespace graphtrace::python::inlined {
 
 #if PY_MINOR_VERSION >= 14
 inline PyObject* pointee(_PyStackRef ref) {
-  const bool is_int = (ref.bits & Py_INT_TAG) == Py_INT_TAG;
-  return is_int ? nullptr : reinterpret_cast<PyObject*>(ref.bits & ~uintptr_t{Py_TAG_BITS});
+  const bool is_no_object = ref.bits & (Py_INT_TAG & ~Py_TAG_REFCNT);  // an index, or a C pointer
+  return is_no_object ? nullptr : reinterpret_cast<PyObject*>(ref.bits & ~uintptr_t{Py_TAG_BITS});
 }
 #else
 inline PyObject* pointee(PyObject* object) { return object; }

@@ -113,7 +113,7 @@ Frame* frame_inside(PyObject* object) {
   if (!PyGen_CheckExact(object) && !PyCoro_CheckExact(object) && !PyAsyncGen_CheckExact(object))
     return nullptr;
   auto* generator = reinterpret_cast<PyGenObject*>(object);  // the three share one layout
-  if (generator->gi_frame_state >= FRAME_COMPLETED) return nullptr;
+  if (generator->gi_frame_state > FRAME_EXECUTING) return nullptr;
   return reinterpret_cast<Frame*>(&generator->gi_iframe);
 }
 

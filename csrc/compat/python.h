@@ -1,4 +1,4 @@
-// CPython's private layouts, 3.11 to 3.14, behind one interface. Nothing here changes a reference
+// CPython's private layouts, 3.11 to 3.15, behind one interface. Nothing here changes a reference
 // count or allocates a Python object, so a thread may read its own frames without the GIL.
 #pragma once
 
@@ -68,6 +68,15 @@ PyObject* global(const char* module, const char* name);
 
 // The file of the module that has these globals, or nothing.
 std::string module_file(PyObject* globals);
+
+// A frozendict too, which has a dict's layout and is not one.
+inline bool is_any_dict(PyObject* object) {
+#if PY_MINOR_VERSION >= 15
+  return PyAnyDict_Check(object);
+#else
+  return PyDict_Check(object);
+#endif
+}
 
 // Does nothing unless `dict` is one.
 template <class Visit>

@@ -139,7 +139,8 @@ void Fold::choose_holders() {
       if (total_[id] > largest_items[row])
         largest_items[row] = total_[id], rows_[row].item_type = heap_.vertices[id].type;
       const int64_t items = rows_[row].items;
-      const bool has_names = items < 0 || (items <= kMostNames && PyDict_Check(object(above)));
+      const bool has_names =
+          items < 0 || (items <= kMostNames && python::is_any_dict(object(above)));
       const Kind kind = heap_.vertices[above].kind;
       is_holder &= has_names || 2 * total_[id] > total_[above];
       is_holder &= depths[row] < kDeepest && kind != Kind::kTensor && kind != Kind::kArray;

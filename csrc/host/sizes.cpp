@@ -234,7 +234,7 @@ Size Sizes::of_mapped(uint64_t address, int64_t bytes, bool with_shared_memory) 
 
 int64_t Sizes::items(PyObject* object) {
   if (PyList_Check(object) || PyTuple_Check(object)) return Py_SIZE(object);
-  if (PyDict_Check(object)) return PyDict_GET_SIZE(object);
+  if (python::is_any_dict(object)) return PyDict_GET_SIZE(object);
   if (PyAnySet_Check(object)) return PySet_GET_SIZE(object);
   if (facts(object).shape == Shape::kDeque) return Py_SIZE(object);
   if (int64_t referents = 0; Py_IS_TYPE(object, python_.types.classes.lru_cache)) {

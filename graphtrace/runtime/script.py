@@ -49,7 +49,9 @@ def execute(
             runpy._run_module_as_main(words[0] if is_module else "__main__", is_module)  # type: ignore[attr-defined]
         else:
             loader = importlib.machinery.SourceFileLoader("__main__", path)
-            vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+            vars(main).update(__file__=path, __loader__=loader)
+            if sys.version_info < (3, 15):
+                vars(main).update(__cached__=None)
             exec(compile(source, path, "exec", dont_inherit=True), vars(main))
     except BaseException as raised:
         error = raised.with_traceback(raised.__traceback__ and raised.__traceback__.tb_next)

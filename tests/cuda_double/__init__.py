@@ -5,24 +5,44 @@ import hashlib
 import os
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 from graphtrace.runtime.native import build, target
 
 SOURCE = Path(__file__).with_name("runtime.cpp")
+PROBE = """
+import torch
+if torch.cuda.is_available():
+    print(torch.cuda.mem_get_info()[1], torch.cuda.get_device_name())
+"""
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    bytes: int
 
 
 @functools.cache
-def gpu_name() -> str | None:
+def gpu() -> Gpu | None:
     """Asked in another process, so that this one never initialises CUDA."""
-    probe = "import torch; print(torch.cuda.get_device_name() if torch.cuda.is_available() else '')"
-    return subprocess.check_output([sys.executable, "-c", probe], text=True).strip() or None
+    answer = subprocess.check_output([sys.executable, "-c", PROBE], text=True)
+    size, _, name = answer.strip().partition(" ")
+    return Gpu(name, int(size)) if name else None
 
 
 @functools.cache
 def environment() -> dict[str, str]:
     """What a process needs in its environment to use CUDA: nothing, where there is a GPU."""
-    return {} if gpu_name() else _preloaded()
+    return {} if gpu() else _preloaded()
+
+
+def limited(mebibytes: int) -> dict[str, str]:
+    """The environment for that much of the GPU, or of the double if no GPU has it to spare."""
+    if (found := gpu()) and (share := (mebibytes << 20) / found.bytes) < 0.75:
+        return {"PYTORCH_CUDA_ALLOC_CONF": f"per_process_memory_fraction:{share}"}
+    return card(mebibytes)
 
 
 def card(mebibytes: int) -> dict[str, str]:

@@ -20,7 +20,7 @@ QUICK |= {"outputs_kept_through_backward", "checkpoint_kept_after_load"}
 
 
 def marks(name, needs_card):
-    return [needs_cuda] * needs_card + [pytest.mark.slow] * (name not in QUICK)
+    return [needs_cuda, pytest.mark.cuda] * needs_card + [pytest.mark.slow] * (name not in QUICK)
 
 
 @pytest.mark.parametrize(

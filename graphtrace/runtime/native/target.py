@@ -10,7 +10,7 @@ from pathlib import Path
 
 from graphtrace.errors import BuildError
 
-PYTHONS = ((3, 11), (3, 14))
+PYTHONS = ((3, 11), (3, 15))
 TORCHES = ((2, 11), (2, 16))
 NEEDED_HEADERS = ("torch/csrc/autograd/generated/Functions.h", "pybind11/pybind11.h")
 
