@@ -47,8 +47,14 @@ void PublicNames::gather() {
   const auto add_code = [&](void* code) {
     if (!std::exchange(seen[address_of(code)], true)) add(in_code_, static_cast<PyObject*>(code));
   };
-  for (PyObject* object : objects_)
+  for (PyObject* object : objects_) {
     if (PyFunction_Check(object)) add_code(PyFunction_GET_CODE(object));
+    // An import that has not happened keeps its module's top-level code from dying.
+    if (python::is_lazy_import(object))
+      traverse(Py_TYPE(object), object, [&](PyObject* part) {
+        if (PyCode_Check(part)) add_code(part);
+      });
+  }
   for (PyObject* module : instances(objects_, module_class_))
     for (const char* field : {"_modules", "_parameters", "_buffers"})
       python::for_each_entry(python::attribute(module, field), [&](PyObject* name, PyObject*) {

@@ -3,6 +3,9 @@
 // After own_stack.h, which prepares these for C++.
 #include <internal/pycore_dict.h>
 #include <internal/pycore_interp.h>
+#if PY_MINOR_VERSION >= 15
+#include <internal/pycore_lazyimportobject.h>
+#endif
 #include <structmember.h>
 
 namespace graphtrace::python {
@@ -158,6 +161,14 @@ PyObject* attribute(PyObject* object, const char* name) {
 
 PyObject* global(const char* module, const char* name) {
   return attribute(PyDict_GetItemString(PyImport_GetModuleDict(), module), name);
+}
+
+bool is_lazy_import([[maybe_unused]] PyObject* object) {
+#if PY_MINOR_VERSION >= 15
+  return PyLazyImport_CheckExact(object);
+#else
+  return false;
+#endif
 }
 
 std::string module_file(PyObject* globals) {

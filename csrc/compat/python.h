@@ -69,6 +69,8 @@ PyObject* global(const char* module, const char* name);
 // The file of the module that has these globals, or nothing.
 std::string module_file(PyObject* globals);
 
+bool is_lazy_import(PyObject* object);
+
 // A frozendict too, which has a dict's layout and is not one.
 inline bool is_any_dict(PyObject* object) {
 #if PY_MINOR_VERSION >= 15

@@ -181,3 +181,18 @@ def test_importing_and_help_load_nothing_heavy():
     result = python("-X", "importtime", "-m", "graphtrace", "--help")
     loaded = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "graphtrace.cli.run" in loaded and not {"torch", "numpy"} & loaded
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="the program is in Python 3.15")
+def test_lazy_imports_and_frozen_dicts(tmp_path):
+    source = """
+        lazy import torch
+        lazy import never_used
+        model = torch.nn.Linear(256, 256)
+        history = frozendict({**{name: []} for name in ("scores", "sizes")})
+        for _ in range(100):
+            history["scores"].append(model(torch.randn(256, 256)).tanh().sum())
+    """
+    result, report = run_and_report(tmp_path, source)
+    assert first_paths(report["leaks"]) == ["train.history['scores'][*]"], result.stderr
+    assert result.returncode == 0 and ".tanh().sum().detach())" in result.stderr
