@@ -50,8 +50,8 @@ def origins(heap: Heap, vertices: Array, by_nodes: bool) -> tuple[list[Origin], 
         modules: Counter[str] = Counter()
         classes: dict[str, str | None] = {}
         for at in rows:
-            ops[heap.sites.op(sites[at]) or heap.strings[node_type[at]] or None] += first[at]
-            modules[heap.sites.module(sites[at]) or ""] += first[at]
+            ops[heap.sites.op(sites[at]) or heap.strings[node_type[at]] or None] += int(first[at])
+            modules[heap.sites.module(sites[at]) or ""] += int(first[at])
             classes[heap.sites.module(sites[at]) or ""] = heap.sites.module_class(sites[at])
         module = common_module(modules)
         kinds = {

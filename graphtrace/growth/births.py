@@ -117,7 +117,7 @@ def reads_of(subject: Subject) -> tuple[Array, Array]:
     rows = rows[buffers.clock[rows] > 0]
     # What the items share, such as a model's weights, is no item.
     _, site, counts = np.unique(buffers.site[rows], return_inverse=True, return_counts=True)
-    rows = rows[counts[site] >= min(3, counts.max(initial=0))]
+    rows = rows[counts[site] >= min(3, int(counts.max(initial=0)))]
     rows = rows[np.argsort(buffers.clock[rows])]
     count_then = np.searchsorted(buffers.clock[rows], buffers.read[rows], side="right")
     per_item = max(len(rows) // len(subject.holding.edges), 1) if subject.piles else 1

@@ -174,5 +174,7 @@ def _conditions(end: End, device: str, live: int) -> Conditions:
     text = next(filter(None, map(os.environ.get, ALLOCATOR_VARIABLES)), "")
     settings = dict(re.findall(r"(\w+)\s*:\s*([^,\s]+)", text))
     is_expandable = settings.pop("expandable_segments", "") == "True"
-    has_others = any(not name.startswith(("pinned", "per_process_memory_fraction")) for name in settings)
+    has_others = any(
+        not name.startswith(("pinned", "per_process_memory_fraction")) for name in settings
+    )
     return Conditions(end, device, room, total - free - reserved, is_expandable, has_others)
