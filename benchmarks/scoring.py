@@ -14,13 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import torch
-
-CORPUS = [
-    case
-    for case in sorted((Path(__file__).parents[1] / "tests" / "corpus").glob("*.py"))
-    if hasattr(torch.jit, "script") or "torch.jit.script" not in case.read_text()  # gone in 2.16
-]
+CORPUS = sorted((Path(__file__).parents[1] / "tests" / "corpus").glob("*.py"))
 Score = dict[str, bool | None]  # None: no answer was given
 
 

@@ -38,12 +38,13 @@ import torch
 class Data(torch.utils.data.Dataset):
     def __len__(self): return 400_000
     def __getitem__(self, index): return torch.randn(256)
-model = torch.nn.Linear(256, 256)
-optimizer = torch.optim.SGD(model.parameters())
-for batch in torch.utils.data.DataLoader(Data(), 64, num_workers=16):
-    optimizer.zero_grad()
-    model(batch).mean().backward()
-    optimizer.step()
+if __name__ == "__main__":
+    model = torch.nn.Linear(256, 256)
+    optimizer = torch.optim.SGD(model.parameters())
+    for batch in torch.utils.data.DataLoader(Data(), 64, num_workers=16):
+        optimizer.zero_grad()
+        model(batch).mean().backward()
+        optimizer.step()
 """
 
 

@@ -289,6 +289,11 @@ class Namer {
     PyCodeObject* code = python::code(frame);
     // A frame that was cleared has dropped its function, and with it its globals.
     if (!python::function(frame) && vertex.kind != Kind::kFrame) return;
+    if (!python::globals(frame)) {
+      vertex.name = heap_.text("a constructor");
+      vertex.author = Author::kRuntime;
+      return;
+    }
     vertex.name = heap_.text(scope_name(python::globals(frame), code, false));
     vertex.author = author_of(python::utf8(code->co_filename));
     for (int at = 0; at < code->co_nlocalsplus; ++at) {

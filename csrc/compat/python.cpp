@@ -89,7 +89,13 @@ bool is_constructor_shim(PyCodeObject* code) {
   return PY_MINOR_VERSION >= 13 && utf8(code->co_filename) == "__init__";
 }
 
-PyObject* globals(Frame* frame) { return frame->f_globals; }
+PyObject* globals(Frame* frame) {
+#if PY_MINOR_VERSION >= 13
+  if (pointee(frame->f_funcobj) == Py_None) return nullptr;  // a shim's field is not initialised
+#endif
+  return frame->f_globals;
+}
+
 PyObject* locals_dict(Frame* frame) { return frame->f_locals; }
 PyObject* frame_object(Frame* frame) { return reinterpret_cast<PyObject*>(frame->frame_obj); }
 

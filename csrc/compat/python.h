@@ -22,7 +22,7 @@ Frame* caller(Frame* frame);
 const void* instruction(Frame* frame);
 int line(Frame* frame);
 PyCodeObject* code(Frame* frame);
-PyObject* globals(Frame* frame);
+PyObject* globals(Frame* frame);  // null in a constructor's shim
 PyObject* function(Frame* frame);
 PyObject* locals_dict(Frame* frame);
 PyObject* frame_object(Frame* frame);

@@ -24,7 +24,7 @@ bool is_end_observed(PyObject* object) {
 
 PyObject* value_of(PyObject* frame_object, PyObject* name) {
   python::Frame* frame = python::frame_inside(frame_object);
-  if (!frame) return nullptr;
+  if (!frame || !python::globals(frame)) return nullptr;
   const PyCodeObject* code = python::code(frame);
   if (!(code->co_flags & CO_OPTIMIZED)) return PyDict_GetItem(python::globals(frame), name);
   for (int at = 0; at < code->co_nlocalsplus; ++at)

@@ -53,11 +53,16 @@ bool is_users_function(PyObject* object) {
          author_of(python::utf8(code->co_filename)) == Author::kUser;
 }
 
-void watch_thread(PyThreadState* thread, Site* pile, const tracer::Counters& now) {
+bool is_worker_loop(PyObject* object) {
+  return python::utf8(python::code(python::frame_inside(object))->co_name) == "_worker_loop";
+}
+
+void watch_thread(PyThreadState* thread, bool (*is_wanted)(PyObject*), Site* pile,
+                  const tracer::Counters& now) {
   Watched* outermost = nullptr;
   for (PyFrameObject* frame = PyThreadState_GetFrame(thread); frame;) {
     auto* object = reinterpret_cast<PyObject*>(frame);
-    if (is_users_function(object)) {
+    if (is_wanted(object)) {
       Locked locked(tracer_lock);
       outermost = &watched.try_emplace(object, Watched{now}).first->second;
       if (pile) {
@@ -78,12 +83,13 @@ void install(void (*on_exit)(const Exit&)) {
   real_frame_dealloc = std::exchange(PyFrame_Type.tp_dealloc, on_frame_dealloc);
 }
 
-void watch_running(Site* pile) {
+void watch_running(Which which, Site* pile) {
+  const auto is_wanted = which == Which::kWorkerLoop ? is_worker_loop : is_users_function;
   const tracer::Counters now = tracer::counters();
   const bool collecting = PyGC_Disable();  // making a frame object could start a collection
   for (PyThreadState* thread = PyInterpreterState_ThreadHead(PyInterpreterState_Get()); thread;
        thread = PyThreadState_Next(thread))
-    watch_thread(thread, pile, now);
+    watch_thread(thread, is_wanted, pile, now);
   if (collecting) PyGC_Enable();
 }
 

@@ -6,6 +6,8 @@
 
 namespace graphtrace::frames {
 
+enum class Which { kUsersFunctions, kWorkerLoop };
+
 struct Exit {
   python::Frame* frame;
   bool is_outermost;      // of the user's functions on its thread
@@ -18,7 +20,7 @@ struct Exit {
 void install(void (*on_exit)(const Exit&));
 
 // Watches the running functions of the user's, on every thread. `pile` may be null.
-void watch_running(Site* pile);
+void watch_running(Which which, Site* pile);
 
 void forget();
 

@@ -137,9 +137,10 @@ void attend(bool at_step, bool on_agent) {
   start_agent();
   const facts::Facts known = facts::get();
   // Each batch is a pile, and workers come and go. Their supervisor asks if their floor rises.
-  if (known.identity.worker >= 0) return;
+  // A worker that was not forked from the job drops its dataset as its loop ends.
+  if (known.identity.worker >= 0) return frames::watch_running(frames::Which::kWorkerLoop, nullptr);
   state->is_one_of_many = std::max(known.identity.world_size, known.identity.launched_size) > 1;
-  frames::watch_running(pile.site.get());
+  frames::watch_running(frames::Which::kUsersFunctions, pile.site.get());
 
   const tracer::Counters now = tracer::counters();
   if (pile.site) {
@@ -195,8 +196,16 @@ void on_alarm(bool is_pile) {
   });
 }
 
+bool has_news_at_the_end();
+
 void on_frame_exit(const frames::Exit& exit) {
   guarded([&] {
+    if (facts::get().identity.worker >= 0) {
+      if (is_paused || !has_news_at_the_end()) return;
+      take({.occasion = Occasion::kFrameExit, .ended_frames = {exit.frame}, .is_parting = true});
+      state->last_was_exit = true;
+      return;
+    }
     const tracer::Counters now = tracer::counters(), start = facts::get().at_start;
     const captures::Latest& latest = captures::latest();
     if (is_paused || (state->last_was_exit && now.clock == latest.counters.clock)) return;
@@ -252,7 +261,7 @@ bool has_news_at_the_end() {
   const tracer::Counters now = tracer::counters();
   const bool has_grown = now.live - known.at_start.live >= kSmallestChildGrowth ||
                          (known.is_forked && has_grown_since_fork());
-  if (known.identity.worker >= 0) return has_grown;
+  if (known.identity.worker >= 0) return has_grown && !state->last_was_exit;
   if (known.is_forked) return has_grown || state->has_rung || state->has_looked;
   // What outlived the function was its return value, which had no name in that capture.
   const tracer::Counters& then = captures::latest().counters;

@@ -20,7 +20,8 @@ from graphtrace.model.finding import FindingRecord
 from graphtrace.model.paths import Anchorage, Hop, Link
 from graphtrace.model.verdict import Reason
 from graphtrace.snapshots.heap import NODE_WEIGHT
-from graphtrace.snapshots.schema import Array, Flag
+from graphtrace.snapshots.schema import PHASES, Array, Flag
+from graphtrace.snapshots.sites import builds_module
 
 JOINING_OPS = {f"aten::{op}" for op in ("cat", "concat", "concatenate", "vstack", "hstack")}
 SELF, TEMPORARY = Hop(Link.ATTRIBUTE, "self"), Hop(Link.INNER, "temporary")
@@ -203,10 +204,23 @@ class Suspect:
         old = np.count_nonzero(self._buffers.clock <= self.clocks[-2])
         return len(gains) > 1 and min(gains) > 0 and 4 * int(old) < self.readings[-2].items
 
+    @property
+    def _is_being_set_up(self) -> bool:
+        """A model's weights and an optimizer's state come layer by layer, as a loop's items do."""
+        made, sites = self._buffers, self.heap.sites
+        if not len(made) or np.ptp(made.step):
+            return False
+        if PHASES[sites.rows.phase[made.main_site]] == "optimizer":
+            return self.subject.passes_through(Flag.OPTIMIZER)
+        is_weights = builds_module(sites.stack(made.main_site))
+        return is_weights and self.subject.passes_through(Flag.MODULE)
+
     def _data(self) -> Data | None:
         subject, made = self.subject, self._buffers
         if (subject.kind == "graph" and len(subject.op_rows)) or not len(subject.buffers):
             return None
+        if self._is_being_set_up:
+            return Data(Births(1))
         first, now = self.readings[0], self.readings[-1]
         if self._is_rebuilt:
             passes = (

@@ -13,11 +13,11 @@ from graphtrace.heap import graph
 from graphtrace.model.authors import Author
 from graphtrace.model.paths import Link
 from graphtrace.model.peak import Category, Part, Pin
-from graphtrace.model.places import Frame, location
+from graphtrace.model.places import location
 from graphtrace.snapshots.heap import Heap
 from graphtrace.snapshots.peaks import is_loading
 from graphtrace.snapshots.schema import Array, Flag, Kind
-from graphtrace.snapshots.sites import Sites, own_frame
+from graphtrace.snapshots.sites import Sites, builds_module, own_frame
 
 MOST_PINS, MOST_SORTED = 4, 50_000
 GATHERING = ("all_gather", "unshard", "alloc_storage")
@@ -67,15 +67,6 @@ def is_gathered(sites: Sites, site: int) -> bool:
     """Whether it makes room for FSDP's whole weights."""
     stack = sites.stack(site)
     return any("/fsdp/" in f.file and any(map(f.function.count, GATHERING)) for f in stack)
-
-
-def builds_module(stack: tuple[Frame, ...]) -> bool:
-    """Whether torch is making, moving or sharding a module's weights."""
-    return any(
-        ("/torch/nn/modules/" in f.file and f.function.endswith((".__init__", "._apply")))
-        or ("/fsdp/" in f.file and f.function.endswith("_init_sharded_param"))
-        for f in stack
-    )
 
 
 def _category(usage: Usage, sites: Sites) -> Category:

@@ -16,10 +16,11 @@ from graphtrace.model.peak import Category
 from graphtrace.model.places import Place
 from graphtrace.model.report import Card, Deletion, OutOfMemory, ShapeChange, Shortage
 from graphtrace.model.verdict import Reason, Status
-from graphtrace.peak.breakdown import builds_module, named_buffers, parts_of, usages_in
+from graphtrace.peak.breakdown import named_buffers, parts_of, usages_in
 from graphtrace.remedies import at_failure
 from graphtrace.shortage.scene import Scene, Shapes, input_shapes
 from graphtrace.snapshots.peaks import spot_of
+from graphtrace.snapshots.sites import builds_module
 from graphtrace.source.edits import statements_for
 
 BLAMED_SHARE, DEAD_SHARE = 0.25, 0.1

@@ -33,6 +33,15 @@ def own_frame(stack: tuple[Frame, ...]) -> Frame | None:
     return min(stack, key=lambda frame: frame.author, default=None)
 
 
+def builds_module(stack: tuple[Frame, ...]) -> bool:
+    """Whether torch is making, moving or sharding a module's weights."""
+    return any(
+        ("/torch/nn/modules/" in f.file and f.function.endswith((".__init__", "._apply")))
+        or ("/fsdp/" in f.file and f.function.endswith("_init_sharded_param"))
+        for f in stack
+    )
+
+
 def node_pair(key: int) -> tuple[int, int] | None:
     return divmod(key, 1 << SEQUENCE_BITS) if key else None
 

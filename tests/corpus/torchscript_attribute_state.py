@@ -28,7 +28,7 @@ def setup():
     global scripted
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        scripted = torch.jit.script(Smoother())
+        scripted = torch.jit._script.script(Smoother())
     net = nn.Linear(16, 512)
 
     def step():

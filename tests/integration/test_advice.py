@@ -74,7 +74,7 @@ CASES = [
     Case(
         "scalar_on_a_buffer",
         "store the item()",
-        "kept = []\ndef step():\n  kept.append(nn.functional.mse_loss(x(), x()))",
+        "kept = []\ndef step():\n  kept.append(x().resize_(()))",
     ),
     Case(
         "entries_pile_up",

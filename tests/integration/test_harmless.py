@@ -32,11 +32,7 @@ RUNS = {
 
 @pytest.mark.parametrize("name", RUNS)
 def test_the_job_is_unchanged(tmp_path, name):
-    import torch
-
     shell, status, printed = RUNS[name]
-    if "torchscript" in shell and not hasattr(torch.jit, "script"):
-        pytest.skip("this torch has no TorchScript")
     variables = {
         "RUN": f"{sys.executable} -m graphtrace run",
         "CASES": str(ROOT / "tests/jobs/harmless"),

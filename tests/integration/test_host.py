@@ -170,10 +170,11 @@ def test_onednns_cache_is_named_and_its_settings_bound_it(tmp_path):
     assert 3 * growth_of(bounded, "native") < growth_of(report, "native")
 
 
-def test_a_workers_own_pile_is_a_leak_and_what_it_inherited_is_none(tmp_path):
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_a_workers_own_pile_is_a_leak_and_what_it_inherited_is_none(tmp_path, method):
     _, report = run_and_report(
         tmp_path,
-        """
+        f"""
         import numpy as np, torch
         class Audio(torch.utils.data.Dataset):
             def __init__(self):
@@ -185,12 +186,15 @@ def test_a_workers_own_pile_is_a_leak_and_what_it_inherited_is_none(tmp_path):
             def __getitem__(self, index):
                 self.seen.append(np.ones(20_000))
                 return torch.ones(8)
-        model = torch.nn.Linear(8, 1)
-        optimizer = torch.optim.SGD(model.parameters())
-        loader = torch.utils.data.DataLoader(Audio(), 8, num_workers=1)
-        for batch in loader:
-            model(batch).sum().backward()
-            optimizer.step()
+        if __name__ == "__main__":
+            model = torch.nn.Linear(8, 1)
+            optimizer = torch.optim.SGD(model.parameters())
+            loader = torch.utils.data.DataLoader(
+                Audio(), 8, num_workers=1, multiprocessing_context={method!r}
+            )
+            for batch in loader:
+                model(batch).sum().backward()
+                optimizer.step()
         """,
     )
     assert first_paths(report["leaks"]) == ["train.loader.dataset.seen[*]"]

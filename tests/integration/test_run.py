@@ -196,3 +196,20 @@ def test_lazy_imports_and_frozen_dicts(tmp_path):
     result, report = run_and_report(tmp_path, source)
     assert first_paths(report["leaks"]) == ["train.history['scores'][*]"], result.stderr
     assert result.returncode == 0 and ".tanh().sum().detach())" in result.stderr
+
+
+def test_a_model_and_a_state_that_are_made_slowly_do_not_grow(tmp_path):
+    source = """
+        import time, torch
+        make = torch.zeros_like
+        torch.zeros_like = lambda *args, **more: time.sleep(0.05) or make(*args, **more)
+        model = torch.nn.Sequential()
+        for _ in range(48):
+            model.append(torch.nn.Linear(1024, 1024, bias=False))
+            time.sleep(0.05)
+        optimizer = torch.optim.Adam(model.parameters())
+        model(torch.ones(1024)).sum().backward()
+        optimizer.step()
+    """
+    result, report = run_and_report(tmp_path, source)
+    assert report["leaks"] == report["growing"] == [] and "graphtrace:" not in result.stderr

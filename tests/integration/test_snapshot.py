@@ -354,3 +354,19 @@ def test_cycles_say_whether_the_collector_would_free_them():
     assert [
         holder.fingerprint for holder in graphtrace.snapshot().holders[:2] if holder.kind == "cycle"
     ] == [stuck.fingerprint]
+
+
+def test_a_snapshot_inside_a_constructor(app):
+    class Looks:
+        def __init__(self, now):
+            self.holder = now and holder_in()
+
+    def leave_numbers_on_the_stack():
+        a = b = c = d = e = f = g = h = i = j = k = m = n = o = p = q = 1 << 40
+        return a, b, c, d, e, f, g, h, i, j, k, m, n, o, p, q
+
+    app.x = big()
+    for turn in range(50):  # once it is warm, CPython puts a half-made frame under __init__
+        (lambda: leave_numbers_on_the_stack())()
+        made = Looks(turn == 49)
+    assert made.holder.paths == ["app.x"]

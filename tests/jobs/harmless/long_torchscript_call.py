@@ -23,7 +23,7 @@ class Stream(torch.nn.Module):
         return x
 
 
-m = torch.jit.script(Stream())
+m = torch.jit._script.script(Stream())
 kept = []
 for request in range(6):
     m(torch.ones(64), 300_000)
