@@ -26,7 +26,7 @@ uint16_t boundaries = 0;               // does not
 int64_t live = 0, floor = 0, peak = 0, lowest_floor = 0;
 int64_t milestone_bytes = 1 << 16;
 uint64_t milestone_backwards = 2;
-constexpr uint64_t kFirstMilestoneClock = 1024;
+constexpr uint64_t kFirstMilestoneClock = 16;  // a DataLoader worker may make few tensors
 uint64_t clock_at_start = 0, milestone_clock = kFirstMilestoneClock;
 
 auto& samples = *new Timeline;

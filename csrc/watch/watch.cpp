@@ -30,6 +30,7 @@ constexpr int64_t kSmallestChildGrowth = 1 << 20;
 constexpr int64_t kSmallestHostRise = 32 << 20, kSmallestChildHostRise = 64 << 20;
 constexpr int64_t kSmallPile = 512 << 10;
 constexpr size_t kMostCopies = 3;
+constexpr int64_t kSmallestWorkerRise = 8 << 20;
 constexpr uint64_t kFailuresCaptured = 3;
 
 struct State {
@@ -46,7 +47,8 @@ struct State {
   int64_t largest_failure = 0, timed_step = 0;
   double timed_at = seconds();
   int64_t host_at_start = 0;  // at the first capture
-  int64_t anonymous_at_fork = 0;
+  int64_t anonymous_at_fork = 0, worker_host = 0, worker_rises = 0;
+  bool has_parents_capture = false;
 };
 State* state = new State;
 std::atomic<bool> is_active{false}, is_paused{false}, is_ending{false};
@@ -128,6 +130,17 @@ struct Pile {
   }
 };
 
+// One that was not forked from the job has its own dataset, and drops it as its loop ends. Nor has
+// it a capture of its parent's to compare with, so it takes one once its memory keeps rising.
+void attend_in_worker(bool on_agent) {
+  frames::watch_running(frames::Which::kWorkerLoop, nullptr);
+  if (state->has_parents_capture || state->host_at_start) return;
+  const int64_t now = kernel::resident().anonymous - tracer::counters().live_on_cpu;
+  const int64_t before = std::exchange(state->worker_host, now);
+  state->worker_rises += before && now - before >= kSmallestWorkerRise;
+  if (state->worker_rises >= 2) take({Occasion::kGrowth, on_agent});
+}
+
 // At a pile or a milestone.
 void attend(bool at_step, bool on_agent) {
   state->has_alarm = false;
@@ -137,8 +150,7 @@ void attend(bool at_step, bool on_agent) {
   start_agent();
   const facts::Facts known = facts::get();
   // Each batch is a pile, and workers come and go. Their supervisor asks if their floor rises.
-  // A worker that was not forked from the job drops its dataset as its loop ends.
-  if (known.identity.worker >= 0) return frames::watch_running(frames::Which::kWorkerLoop, nullptr);
+  if (known.identity.worker >= 0) return attend_in_worker(on_agent);
   state->is_one_of_many = std::max(known.identity.world_size, known.identity.launched_size) > 1;
   frames::watch_running(frames::Which::kUsersFunctions, pile.site.get());
 
@@ -261,7 +273,7 @@ bool has_news_at_the_end() {
   const tracer::Counters now = tracer::counters();
   const bool has_grown = now.live - known.at_start.live >= kSmallestChildGrowth ||
                          (known.is_forked && has_grown_since_fork());
-  if (known.identity.worker >= 0) return has_grown && !state->last_was_exit;
+  if (known.identity.worker >= 0) return (has_grown || host_has_risen()) && !state->last_was_exit;
   if (known.is_forked) return has_grown || state->has_rung || state->has_looked;
   // What outlived the function was its return value, which had no name in that capture.
   const tracer::Counters& then = captures::latest().counters;
@@ -322,7 +334,9 @@ void start_agent() { agent::start({look, work_on_agent, deliver}); }
 
 // A forked child is watched too, but starts its agent only when it has something to tell.
 void begin_anew_after_fork() {
+  const bool was_captured = state->host_at_start || state->has_parents_capture;
   state = new State;
+  state->has_parents_capture = was_captured;
   state->anonymous_at_fork = kernel::resident().anonymous;
   tracer::restart_milestones();
   captures::reset();

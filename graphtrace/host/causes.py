@@ -32,6 +32,9 @@ def anonymous_causes(anonymous: int, tensors: int, seen: Figures | None) -> Caus
     """At some moment, from the capture that is most like it."""
     parts = Causes(_known(seen or Figures(), tensors))
     parts[Cause.NATIVE] = max(native_bytes(seen), 0) if seen else 0
+    # A process that is ending drops its tensors some time before their pages go.
+    dropped = (seen.tensors if seen else 0) - tensors
+    parts[Cause.TENSORS] += max(min(dropped, anonymous - parts.total()), 0)
     excess = parts.total() - anonymous
     if excess < 0:
         is_news = not seen or -excess >= SMALLEST_UNEXAMINED

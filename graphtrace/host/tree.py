@@ -216,13 +216,24 @@ def _own_and_gained(state: State, seen: Figures | None) -> tuple[Causes, Causes]
 
 
 def _since_fork(state: State, seen: Figures | None) -> Causes:
-    """A child's first capture is its parent's. What it has gained is scaled to its own memory."""
+    """What a child has gained over its parent's capture is scaled to its own memory."""
     first = state.member.captures[0] if seen else None
     gained = causes.anonymous_causes(state.resident.anonymous, state.tensors, seen)
-    gained -= causes.causes_at(first) if first else gained.copy()
+    gained -= _inherited(first, state.member) if first else gained.copy()
     scale = min(state.own / max(gained.total(), 1), 1)
     parts = Causes({cause: int(scale * size) for cause, size in gained.items()})
     parts[Cause.NATIVE if seen else Cause.UNEXAMINED] += state.own - parts.total()
+    return parts
+
+
+def _inherited(first: Figures, child: Member) -> Causes:
+    """A fork server has no capture. All that it has is modules, and those are mostly native."""
+    if first.pid != child.pid:
+        return causes.causes_at(first)
+    whole, left, parts = causes.causes_at(first), child.inherited or 0, Causes()
+    for cause in (Cause.NATIVE, Cause.OBJECTS, Cause.FREED):
+        parts[cause] = min(whole[cause], left)
+        left -= parts[cause]
     return parts
 
 

@@ -1,16 +1,20 @@
 """The job's processes, and those of them that have loaded torch and not attached themselves."""
 
 import os
+import re
 import shlex
 import time
 
 from graphtrace.model import processes
 
 LONGEST_COMMAND, SECONDS_TO_EXEC = 80, 0.5
+MULTIPROCESSING = re.compile(r"\bfrom (multiprocessing\.\w+) import ")
 
 
 def command_of(pid: int) -> str:
     first, *others = os.fsdecode(processes.read(pid, "cmdline")).rstrip("\0").split("\0")
+    if helper := MULTIPROCESSING.search(" ".join(others)):
+        return f"{os.path.basename(first)} {helper[1]}"
     # Other arguments may be secrets.
     words = [each for each in others if each in ("-I", "-E", "-S", "-c") or each.endswith(".py")]
     return shlex.join(map(os.path.basename, [first, *words[:3]]))[:LONGEST_COMMAND]

@@ -170,7 +170,7 @@ def test_onednns_cache_is_named_and_its_settings_bound_it(tmp_path):
     assert 3 * growth_of(bounded, "native") < growth_of(report, "native")
 
 
-@pytest.mark.parametrize("method", ["fork", "forkserver"])
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
 def test_a_workers_own_pile_is_a_leak_and_what_it_inherited_is_none(tmp_path, method):
     _, report = run_and_report(
         tmp_path,
@@ -197,5 +197,8 @@ def test_a_workers_own_pile_is_a_leak_and_what_it_inherited_is_none(tmp_path, me
                 optimizer.step()
         """,
     )
-    assert first_paths(report["leaks"]) == ["train.loader.dataset.seen[*]"]
-    assert growth_of(report, "arrays") == pytest.approx(1200 * 160_000, rel=0.1)
+    (path,) = first_paths(report["leaks"])
+    assert path.endswith(".dataset.seen[*]") and report["peak"]["file"] != "<string>"
+    if method != "spawn":  # which counts from its first capture
+        copied = 100 * 800_000 * (method == "forkserver")
+        assert growth_of(report, "arrays") == pytest.approx(1200 * 160_000 + copied, rel=0.1)

@@ -92,4 +92,6 @@ def author_rules() -> list[tuple[str, int]]:
     folders[str(Path(__file__).parents[2])] = Author.OURSELVES
     rules = [(os.path.join(folder, ""), int(author)) for folder, author in folders.items()]
     rules += [(prefix, int(Author.RUNTIME)) for prefix in ("<frozen ", "<eval_with_key>")]
+    if any("from multiprocessing." in each for each in sys.orig_argv):  # how it starts a child
+        rules.append(("<string>", int(Author.RUNTIME)))
     return sorted(rules, key=lambda rule: -len(rule[0]))
