@@ -203,6 +203,9 @@ class Search:
             if abs(check.error) > CLOSE:
                 is_first, has_moved = curve.is_exact and not has_moved, True
                 curve = self._curve_below(n) if is_first else curves.through(self._traces)
+            elif not curve.is_exact and not has_moved:
+                # This run's blocks lie more like the answer's than a small run's do.
+                curve, has_moved = curves.through(self._traces), True
             elif self._largest(curve) == largest:
                 break
         self._notes += [doubt] * bool(doubt)
