@@ -117,6 +117,20 @@ class Subject:
         return root if is_local else None
 
     @property
+    def is_lent(self) -> bool:
+        """It has a local's name, but some library's call keeps it, as `trainer.fit(Net())` does."""
+        if self.frame is None or self.is_library_local:
+            return False
+        if self.heap.vertices.author[self.frame] != Author.USER:
+            return True
+        tree, edges = self.tree, self.heap.edges
+        roots = tree.entered[tree.entry == Entry.ROOT]
+        # Frames are numbered from the outermost.
+        roots = roots[(self.heap.vertices.kind[roots] != Kind.FRAME) | (roots < self.frame)]
+        reached = graph.reachable(len(self.heap), edges.source, edges.target, roots)
+        return bool(reached[self.route[1]])
+
+    @property
     def is_library_local(self) -> bool:
         """It belongs to a library's running call, and to no object that has a life of its own."""
         vertices, route = self.heap.vertices, self.route

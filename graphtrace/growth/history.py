@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
+from graphtrace.advice.case import Cycle
 from graphtrace.explain.diagnosis import MOST_HOLDERS, Diagnosis
 from graphtrace.growth import host
 from graphtrace.growth.ignore import Ignore
@@ -48,7 +49,11 @@ class History:
             or growth.is_new(*holding.shapes)
             or followed.intersection(holding.shapes)
         ]
-        suspects = [each for each in suspects if each.is_worth_a_look()]
+        suspects = [
+            each
+            for each in suspects
+            if each.is_worth_a_look() and not any(_is_remains_of(old, each) for old in self.tracks)
+        ]
         judged = [Judged(each, *self._evidence(each, now)) for each in suspects]
         fresh = [_track(*each) for each in _one_for_each_cause(judged, now, growth)]
         fresh += self._host_tracks(now, look, fresh)
@@ -191,7 +196,14 @@ def _track(suspect: Suspect, evidence: Evidence, emptied_at_cost: int) -> Track:
         emptied_at_cost,
     )
     track.revise(evidence)
+    track.is_lent = track.status == Status.LEAK and suspect.subject.is_lent
     return track
+
+
+def _is_remains_of(old: Track, suspect: Suspect) -> bool:
+    """A trainer that has returned leaves its model as garbage, with all that had leaked into it."""
+    is_garbage = suspect.subject.cycle == Cycle.GARBAGE
+    return is_garbage and old.ends_unseen and bool(old.sites & suspect.sites)
 
 
 def _has_moved(old: Track, suspects: list[Suspect]) -> bool:
@@ -214,6 +226,10 @@ def _outlives(old: Track, fresh: list[Track], now: Diagnosis, look: Look) -> boo
     if graphs and old.is_present and _is_at_or_before(look.oldest_run, old.middle_node):
         evidence = replace(evidence, graphs=replace(graphs, ran_later=True))
     has_returned = old.is_local and evidence.fate == Fate.LAST_SEEN and not _is_in(old, now)
+    if old.is_lent:  # the end of the function that names it says nothing
+        was_dropped = old.ends_unseen and not successors and not _is_in(old, now)
+        has_returned = was_dropped and evidence.fate != Fate.GONE
+        evidence = replace(evidence, fate=Fate.LAST_SEEN)
     has_gone_on = now.ledger.clock - old.clock > old.clock_span
     # Python ends a pool's threads before the last capture, and their variables go with them.
     if old.is_thread_local and old.is_present and look.is_last and not _is_in(old, now):

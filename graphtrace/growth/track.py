@@ -28,10 +28,16 @@ class Track:
     clock_span: int = 0  # that its items were made over
     emptied_at_cost: int = 0
     is_present: bool = True
+    is_lent: bool = False  # known only of a leak
 
     @property
     def status(self) -> Status:
         return self.finding.status
+
+    @property
+    def ends_unseen(self) -> bool:
+        """No capture comes as a library's call returns. If nothing may empty it, that ended it."""
+        return self.is_lent and not (self.evidence.data and self.evidence.data.may_be_used)
 
     @property
     def raises_alarm(self) -> bool:

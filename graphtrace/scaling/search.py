@@ -194,14 +194,15 @@ class Search:
                 self._ran_out_at = n - int(0.01 * attempt * n)
                 continue
             check = Check(n, curve.peak(n), trace.peak)
-            if check.error < -TOLERABLE and below == LARGEST_N:
+            if check.error < -TOLERABLE and below == LARGEST_N and not self._has_scaled(n):
                 del self._traces[n]
                 below = math.isqrt(n * known) + 1
                 doubt = f"at n = {n:,} it needed less than predicted: its data may be too few"
                 continue
             self._check = check
             if abs(check.error) > CLOSE:
-                is_first, has_moved = curve.is_exact and not has_moved, True
+                is_first = not has_moved and (curve.is_exact or abs(check.error) > TOLERABLE)
+                has_moved = True
                 curve = self._curve_below(n) if is_first else curves.through(self._traces)
             elif not curve.is_exact and not has_moved:
                 # This run's blocks lie more like the answer's than a small run's do.
@@ -210,6 +211,14 @@ class Search:
                 break
         self._notes += [doubt] * bool(doubt)
         return curve, self._trusted(curve)
+
+    def _has_scaled(self, n: int) -> bool:
+        """Its first step allocated as much in all as small runs predict, so it had the data."""
+        ns = sorted(self._traces)[:3]
+        traces = [self._traces[each] for each in (*ns, n)]
+        *small, whole = (t.size[t.step == 0].sum(keepdims=True) for t in traces)
+        expected = curves.Polynomials(ns, small)(n)
+        return bool(len(self._traces[n].steps) and whole >= (1 - TOLERABLE) * expected)
 
     def _curve_below(self, n: int) -> curves.Curve:
         """Kernels switch with size, so this one goes through runs that are near `n`."""

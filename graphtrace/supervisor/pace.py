@@ -81,7 +81,7 @@ class Pace:
     def _has_risen(self, facts: Facts) -> bool:
         start = self._window_start
         self._tensors.note(facts.floor)
-        self._host.note(facts.resident.anonymous + facts.resident.file - facts.live_on_cpu)
+        self._host.note(sum(facts.resident) - facts.live_on_cpu)  # pinned pages count as shared
         # A window shorter than a step would see only part of it.
         seconds, steps = facts.time - start.time, facts.step - start.step
         if seconds < (WINDOW_SECONDS if steps >= 2 or not facts.step else LONGEST_WINDOW_SECONDS):

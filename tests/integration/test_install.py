@@ -164,5 +164,6 @@ def test_the_plugin_leaves_a_suite_under_an_old_pytest_alone(tmp_path):
     environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # the others need a newer one
     write(tmp_path, "def test_sum(): assert 1 + 1 == 2", "test_sum.py")
     words = "-p", "graphtrace.integrations.pytest_plugin", "test_sum.py"
+    words += ("--assert=plain",)  # its rewriting fails on Python 3.14
     result = python("-m", "pytest", *words, cwd=tmp_path, env=environment)
     assert "pytest-7.2" in result.stdout and "1 passed" in result.stdout

@@ -213,3 +213,36 @@ def test_a_model_and_a_state_that_are_made_slowly_do_not_grow(tmp_path):
     """
     result, report = run_and_report(tmp_path, source)
     assert report["leaks"] == report["growing"] == [] and "graphtrace:" not in result.stderr
+
+
+TRAINER = """
+import torch
+def fit(task):
+    task.itself = task if task.is_cyclic else None
+    for _ in range(300):
+        task.step()
+    task.end_epoch()
+"""
+
+
+@pytest.mark.parametrize("is_cyclic", [False, True])
+@pytest.mark.parametrize("at_the_end, leaks", [("self.scores.clear()", 0), ("pass", 1)])
+def test_a_model_that_only_a_library_keeps(tmp_path, is_cyclic, at_the_end, leaks):
+    write(tmp_path, TRAINER, "site-packages/trainer.py")
+    source = f"""
+        import time, torch, trainer
+        class Task:
+            def __init__(self):
+                self.scores, self.is_cyclic = [], {is_cyclic}
+                self.optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+            def step(self):
+                self.scores.append(torch.ones(1 << 14))
+                self.optimizer.step()
+                time.sleep(0.005)
+            def end_epoch(self):
+                {at_the_end}
+        trainer.fit(Task())
+    """
+    library = {"PYTHONPATH": str(tmp_path / "site-packages")}
+    result, report = run_and_report(tmp_path, source, env=library)
+    assert (result.returncode, len(report["leaks"])) == (0, leaks), result.stderr
