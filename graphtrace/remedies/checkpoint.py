@@ -152,7 +152,9 @@ def _changes(step: Step, call: Call, deaths: dict[Block, float]) -> Changes:
             move_death(block, max(deaths.get(block, block.died), end))
 
     # The second forward pass is squeezed in just before its first node, and ends at the last save.
-    last_save = max(op.at for op in call.ops if op.saves)
+    # Inputs are saved before their op runs, so the last op runs only if it saves what it makes.
+    last = next(op for op in reversed(call.ops) if op.saves)
+    last_run = last.at - (not any(block in last.made for block, _ in last.saves))
     length = call.ops[-1].at + len(call.ops[-1].made) + len(call.ops[-1].inputs) + 64 - first
 
     def again(position: float) -> float:
@@ -163,7 +165,7 @@ def _changes(step: Step, call: Call, deaths: dict[Block, float]) -> Changes:
             own = [node for saver, node in step.savers.get(block, ()) if saver in ops]
             if own:
                 move_death(block, step.death_without(block, ops))
-            if op.at <= last_save:
+            if op.at <= last_run:
                 unsaved = again(min(block.died, block.only_saved_at))
                 died = max(map(step.ran, own)) if own else unsaved
                 changes += lives(again(block.born), died, block.size)
