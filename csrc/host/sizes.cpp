@@ -91,10 +91,13 @@ Sizes::Facts Sizes::facts(PyObject* object) {
 }
 
 int64_t Sizes::shallow(PyObject* object) {
+  const auto aligned = [](int64_t size) { return (size + kAlignment - 1) & -kAlignment; };
   PyTypeObject* type = Py_TYPE(object);
   int64_t bytes = type->tp_basicsize;
   if (PyUnicode_CheckExact(object) && PyUnicode_IS_COMPACT_ASCII(object)) {
     bytes = static_cast<int64_t>(sizeof(PyASCIIObject)) + PyUnicode_GET_LENGTH(object) + 1;
+  } else if (PyList_Check(object)) {  // its items are a block of their own
+    bytes += aligned(reinterpret_cast<PyListObject*>(object)->allocated * int64_t{sizeof(void*)});
   } else if (PyTuple_Check(object) || PyCode_Check(object)) {
     bytes += type->tp_itemsize * Py_SIZE(object);
   } else if (const PyCFunction size_of = type == &PyFloat_Type || type == &PyFunction_Type
@@ -107,7 +110,7 @@ int64_t Sizes::shallow(PyObject* object) {
     answer ? Py_DECREF(answer) : PyErr_Clear();
   }
   bytes += PyType_IS_GC(type) ? kCollectorHeader : 0;
-  return (bytes + kAlignment - 1) & -kAlignment;
+  return aligned(bytes);
 }
 
 // Each reference to a leaf answers for an equal share, so no table of leaves is needed.

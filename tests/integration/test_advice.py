@@ -244,6 +244,7 @@ def test_every_rule_that_has_a_fix_has_a_case():
     }
 
 
+@pytest.mark.slow
 def test_an_evaluation_with_gradients_on_gets_no_grad(tmp_path):
     source = PRELUDE + (
         "def evaluate():\n  return sum([net(x()).mean() for _ in range(200)])\n"

@@ -39,6 +39,7 @@ def test_nothing_is_wrong_through_watch(case):
 THROUGH_RUN = ("copy_decoder", "lru_cache", "thread", "from_numpy", "atexit", "autocast")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [each for each in CORPUS if any(map(each.stem.count, THROUGH_RUN))],

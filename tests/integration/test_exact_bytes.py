@@ -77,6 +77,7 @@ def test_findings_are_exact_and_partition_memory(app, seed, size):
             break
 
 
+@pytest.mark.slow
 @settings(max_examples=settings().max_examples // 4)
 @given(seeds, sizes)
 def test_a_saved_snapshot_gives_the_same_answers(app, tmp_path, seed, size):

@@ -95,7 +95,7 @@ def check(scores, kinds):
 EVERY_KIND = {"checkpoint", "precision", "optimizer", "chunked_loss", "attention"}
 
 
-@pytest.mark.parametrize("name", cases([(each,) for each in sizes.SIZES], [("gpt",)]))
+@pytest.mark.parametrize("name", cases([(each,) for each in sizes.SIZES], [("mlp",)]))
 def test_each_remedy_gives_the_peak_that_it_predicts(double, name):
     check(double.call(sizes.score_remedies, name), EVERY_KIND if name == "gpt" else set())
 

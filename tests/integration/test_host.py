@@ -170,6 +170,7 @@ def test_onednns_cache_is_named_and_its_settings_bound_it(tmp_path):
     assert 3 * growth_of(bounded, "native") < growth_of(report, "native")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
 def test_a_workers_own_pile_is_a_leak_and_what_it_inherited_is_none(tmp_path, method):
     _, report = run_and_report(

@@ -15,8 +15,8 @@ QUICK = {
     "processes.worker_cache",
 }
 QUICK |= {"out_of_memory.optimizer", "out_of_memory.previous_outputs"}
-QUICK |= {"host.numpy_arrays", "host.copied_by_workers", "host.freed_but_resident"}
-QUICK |= {"outputs_kept_through_backward", "checkpoint_kept_after_load"}
+QUICK |= {"host.numpy_arrays", "host.freed_but_resident"}
+QUICK |= {"outputs_kept_through_backward"}
 
 
 def marks(name, needs_card):

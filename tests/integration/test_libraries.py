@@ -81,10 +81,9 @@ def check(loop, leaking):
         assert bool(origin["module"]) or not module, origin
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("leaking", [False, True], ids=["healthy", "leaking"])
-@pytest.mark.parametrize(
-    "loop", [generate, resnet, metric, pytest.param(compiled, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("loop", [generate, resnet, metric, compiled])
 def test_find_leaks(loop, leaking):
     if loop is resnet:
         pytest.importorskip("torchvision")

@@ -35,6 +35,7 @@ ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1"}
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("launcher", "ranks"),
     [
@@ -61,7 +62,7 @@ def test_a_script_on_standard_input(tmp_path):
     assert result.returncode == 3
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
 def test_a_process_pool(tmp_path, method):
     source = f"""{LEAKS}
 if __name__ == "__main__":
@@ -87,6 +88,7 @@ def started(folder, *words):
                 os.killpg(job.pid, signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_a_server_with_workers(tmp_path):
     write(
         tmp_path,

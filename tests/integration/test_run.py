@@ -198,6 +198,7 @@ def test_lazy_imports_and_frozen_dicts(tmp_path):
     assert result.returncode == 0 and ".tanh().sum().detach())" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_model_and_a_state_that_are_made_slowly_do_not_grow(tmp_path):
     source = """
         import time, torch
@@ -225,6 +226,7 @@ def fit(task):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_cyclic", [False, True])
 @pytest.mark.parametrize("at_the_end, leaks", [("self.scores.clear()", 0), ("pass", 1)])
 def test_a_model_that_only_a_library_keeps(tmp_path, is_cyclic, at_the_end, leaks):

@@ -164,6 +164,7 @@ class Square(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: (gradient * ctx.saved_tensors[0], None))
 
 
+@pytest.mark.slow
 @isolated
 def test_snapshots_while_four_threads_train():
     def train(steps, results):

@@ -75,6 +75,7 @@ for _ in range(2):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.stress
 def test_forks_while_other_threads_allocate(tmp_path):
     forks = """
