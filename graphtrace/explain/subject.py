@@ -128,7 +128,7 @@ class Subject:
         # Frames are numbered from the outermost.
         roots = roots[(self.heap.vertices.kind[roots] != Kind.FRAME) | (roots < self.frame)]
         reached = graph.reachable(len(self.heap), edges.source, edges.target, roots)
-        return bool(reached[self.route[1]])
+        return bool(reached[self.route[1:2]].any())
 
     @property
     def is_library_local(self) -> bool:
