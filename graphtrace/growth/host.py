@@ -46,7 +46,14 @@ def tracks(holders: HostHolders, earlier: list[HostLedger], look: Look, clock: i
 
 
 def _gain(holder: HostHolder, ledgers: list[HostLedger]) -> int:
-    return holder.amount.bytes - min(ledger.amount(holder).bytes for ledger in ledgers)
+    return holder.amount.bytes - min(_bytes_then(holder, ledger) for ledger in ledgers)
+
+
+def _bytes_then(holder: HostHolder, ledger: HostLedger) -> int:
+    """A holder that is new may lead to what had another name, such as a method's `self`."""
+    if (amount := ledger.amount(holder)).address or amount.bytes:
+        return amount.bytes
+    return sum(_bytes_then(child, ledger) for child in holder.children)
 
 
 def _growing(holder: HostHolder, ledgers: list[HostLedger], least: int) -> Iterator[HostHolder]:
