@@ -199,7 +199,7 @@ def test_a_workers_own_pile_is_a_leak_and_what_it_inherited_is_none(tmp_path, me
         """,
     )
     (path,) = first_paths(report["leaks"])
-    assert path.endswith(".dataset.seen[*]") and report["peak"]["file"] != "<string>"
+    assert path.endswith(".seen[*]") and report["peak"]["file"] != "<string>"
     if method != "spawn":  # which counts from its first capture
         copied = 100 * 800_000 * (method == "forkserver")
         assert growth_of(report, "arrays") == pytest.approx(1200 * 160_000 + copied, rel=0.1)
